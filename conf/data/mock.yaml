@@ -1,0 +1,2 @@
+# Megatron makes up the tokens.
+path: null

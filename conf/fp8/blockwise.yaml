@@ -1,0 +1,2 @@
+format: e4m3
+recipe: blockwise

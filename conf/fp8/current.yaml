@@ -1,0 +1,2 @@
+format: hybrid
+recipe: tensorwise

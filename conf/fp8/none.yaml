@@ -1,0 +1,2 @@
+format: null
+recipe: null

@@ -1,0 +1,2 @@
+format: e2m1
+recipe: nvfp4

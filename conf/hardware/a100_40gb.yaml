@@ -1,0 +1,3 @@
+compute_capability: 8.0
+memory_gb: 40
+gpu_name: '\bA100.*40GB'

@@ -1,0 +1,3 @@
+compute_capability: 8.0
+memory_gb: 80
+gpu_name: '\bA100.*80GB'

@@ -1,0 +1,2 @@
+# This machine's first visible GPU, or its CPU when it has none.
+device: auto

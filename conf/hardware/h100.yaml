@@ -1,0 +1,3 @@
+compute_capability: 9.0
+memory_gb: 80
+gpu_name: '\bH100\b'

@@ -1,0 +1,7 @@
+num_layers: 12
+hidden_size: 768
+num_attention_heads: 12
+seq_length: 2048
+max_position_embeddings: 2048
+vocab_size: 50257
+init_method_std: 0.023

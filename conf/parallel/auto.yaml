@@ -1,0 +1,2 @@
+tp: auto
+pp: auto

@@ -1,0 +1,10 @@
+# @package _global_
+# The demo's second part: bf16 on one rank, with and without emulated FP8.
+defaults:
+  - override /hardware: cpu
+  - override /dtype: bf16
+
+hydra:
+  sweeper:
+    params:
+      fp8: none,hybrid

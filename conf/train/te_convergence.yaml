@@ -1,0 +1,15 @@
+micro_batch_size: 8
+global_batch_size: 32
+train_iters: 400
+lr: 6.0e-4
+min_lr: 6.0e-5
+lr_decay_style: cosine
+adam_beta1: 0.9
+adam_beta2: 0.95
+weight_decay: 0.1
+clip_grad: 1.0
+attention_dropout: 0.1
+hidden_dropout: 0.1
+split: 98,2,0
+eval_iters: 50
+log_interval: 1

@@ -1,0 +1,114 @@
+"""Present the CPU to Megatron as its CUDA device. Never imported for a run on a GPU.
+
+Only placement changes. Megatron's model, schedules, collectives and optimizer are its own.
+"""
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Self
+
+_GPU_LIBRARIES = ("transformer_engine", "apex", "amp_C", "flash_attn", "flashinfer", "triton")
+_TENSOR_FACTORIES = ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+
+
+def hide_gpu_libraries() -> None:
+    """Call before importing torch: Megatron uses these wherever it can import them."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's fused functions are torch.compile
+    for name in _GPU_LIBRARIES:
+        sys.modules[name] = None  # type: ignore[assignment]
+
+
+def install() -> None:
+    """Call after importing Megatron, which must not find a GPU while it is imported."""
+    _place_tensors_on_cpu()
+    _report_one_device()
+    _run_streams_in_order()
+    _share_the_cpu_generator()
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _place_tensors_on_cpu() -> None:
+    import torch
+
+    def on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(factory)
+        def create(*args: Any, **kwargs: Any) -> Any:
+            if str(kwargs.get("device")).startswith("cuda"):
+                kwargs["device"] = "cpu"
+            return factory(*args, **kwargs)
+
+        return create
+
+    for name in _TENSOR_FACTORIES:
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+
+    type_of = torch.Tensor.type
+
+    def cuda_type_of(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """The optimizer compares names such as 'torch.cuda.FloatTensor'."""
+        result = type_of(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    torch.Tensor.type = cuda_type_of
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
+
+
+def _report_one_device() -> None:
+    import torch
+    from megatron.training import initialize
+
+    def available_to_megatron() -> bool:
+        """torch's own code must keep hearing the truth, or it starts CUDA."""
+        return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch")
+
+    properties = types.SimpleNamespace(name="cpu", major=9, minor=0)
+    torch.cuda.is_available = available_to_megatron
+    torch.cuda.device_count = lambda: 1
+    torch.cuda.current_device = lambda: torch.device("cpu")
+    torch.cuda.get_device_properties = lambda *device: properties
+    torch.cuda.set_device = _nothing
+    initialize._warmup_jit_function = _nothing  # nothing is compiled, so nothing needs warming
+
+
+class _InOrder:
+    """A stream or an event, where all work is already done in order."""
+
+    __init__ = record = synchronize = wait = wait_event = wait_stream = __exit__ = _nothing
+
+    def __enter__(self) -> Self:
+        return self
+
+    def record_event(self, *args: Any) -> Self:
+        return self
+
+
+def _run_streams_in_order() -> None:
+    import torch
+
+    for name in ("Event", "Stream", "current_stream", "default_stream", "stream"):
+        setattr(torch.cuda, name, _InOrder)
+    torch.cuda.synchronize = _nothing
+    torch.cuda.is_current_stream_capturing = lambda: False
+
+
+def _share_the_cpu_generator() -> None:
+    """Megatron swaps the device generator's state to keep its dropout streams apart."""
+    import torch
+    from megatron.core.tensor_parallel import random
+
+    def get_state(*args: Any, **kwargs: Any) -> Any:
+        return torch.get_rng_state()
+
+    def set_state(state: Any, *args: Any, **kwargs: Any) -> None:
+        torch.set_rng_state(state)
+
+    torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = get_state
+    torch.cuda.set_rng_state = random._set_cuda_rng_state = set_state
+    torch.cuda.manual_seed = torch.default_generator.manual_seed

@@ -1,0 +1,73 @@
+"""The built-in trainer: GPT through `megatron.training.pretrain`, from the wheel alone."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.enums import ModelType
+from megatron.core.utils import get_attr_wrapped_model
+from megatron.training import get_args, get_tokenizer, pretrain
+from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.arguments import parse_and_validate_args
+from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
+
+Loss = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
+
+
+def build_datasets(sizes: list[int], vp_stage: int | None = None) -> Any:
+    """Every rank builds the datasets and reads its own batch, so none has to be broadcast."""
+    args = get_args()
+    blend, blend_per_split = get_blend_and_blend_per_split(args)
+    config = GPTDatasetConfig(
+        random_seed=args.seed,
+        sequence_length=args.seq_length,
+        blend=blend,
+        blend_per_split=blend_per_split,
+        split=args.split,
+        path_to_cache=args.data_cache_path,
+        mmap_bin_files=args.mmap_bin_files,
+        num_dataset_builder_threads=args.num_dataset_builder_threads,
+        mid_level_dataset_surplus=args.mid_level_dataset_surplus,
+        tokenizer=get_tokenizer(),
+        reset_position_ids=args.reset_position_ids,
+        reset_attention_mask=args.reset_attention_mask,
+        eod_mask_loss=args.eod_mask_loss,
+        create_attention_mask=args.create_attention_mask_in_dataloader,
+    )
+    kind = MockGPTDataset if args.mock_data else GPTDataset
+    return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
+
+
+build_datasets.is_distributed = True  # type: ignore[attr-defined]
+
+
+def masked_loss(mask: torch.Tensor, token_losses: torch.Tensor) -> Loss:
+    total = (token_losses.float().view(-1) * mask.float().view(-1)).sum()
+    if get_args().check_for_nan_in_loss_and_grad and not total.isfinite():
+        raise FloatingPointError(f"found {'NaN' if total.isnan() else 'Inf'} in the loss")
+    tokens = mask.sum().int()
+    return total, tokens, {"lm loss": torch.stack([total.detach(), tokens.float()])}
+
+
+def forward_step(
+    batches: Iterator[dict[str, torch.Tensor]], model: torch.nn.Module
+) -> tuple[torch.Tensor, Callable[[torch.Tensor], Loss]]:
+    batch = {}
+    if is_first_or_last_pipeline_stage(get_attr_wrapped_model(model, "vp_stage")):
+        batch = {name: value.cuda(non_blocking=True) for name, value in next(batches).items()}
+    output = model(
+        batch.get("tokens"),
+        batch.get("position_ids"),
+        batch.get("attention_mask"),
+        labels=batch.get("labels"),
+    )
+    return output, partial(masked_loss, batch.get("loss_mask"))
+
+
+def main() -> None:
+    args = parse_and_validate_args()
+    config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+    pretrain(config, build_datasets, ModelType.encoder_or_decoder, forward_step)

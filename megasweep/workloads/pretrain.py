@@ -1,0 +1,93 @@
+"""Train with Megatron: `python -m megasweep.workloads.pretrain [OPTIONS] -- MEGATRON_ARGS`.
+
+With `--ranks N` it starts its own ranks. Without, it is one rank under torchrun or srun.
+"""
+
+import argparse
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+
+from . import fixes, ranks
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, help="start this many ranks on this host")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--checkout", type=Path, help="run this Megatron-LM's pretrain_gpt.py")
+    parser.add_argument("--emulate-fp8", type=json.loads, help="a recipe as JSON; CPU only")
+    parser.add_argument("megatron_args", nargs="*")
+    return parser.parse_args(argv)
+
+
+def _import_megatron(options: argparse.Namespace) -> None:
+    if options.checkout:
+        sys.path.insert(0, str(options.checkout))
+    gc.disable()  # importing makes many objects and no garbage
+    if options.device == "cpu":
+        from . import cpu_device
+
+        cpu_device.hide_gpu_libraries()
+        fixes.import_megatron()
+        cpu_device.install()
+    else:
+        fixes.import_megatron()
+    gc.freeze()
+    gc.enable()
+    if options.emulate_fp8:
+        from . import fp8_emulation, fp8_scaling
+
+        fp8_emulation.install(fp8_scaling.Recipe(**options.emulate_fp8))
+
+
+def _announce(options: argparse.Namespace) -> None:
+    """Put what Megatron's own output omits into the log, so that the log can stand alone."""
+    import torch
+    from megatron.core.package_info import __version__
+
+    facts = {
+        "device": options.device,
+        "emulated_fp8": options.emulate_fp8,
+        "megatron": __version__,
+        "torch": torch.__version__,
+    }
+    print(f"megasweep: trainer {json.dumps(facts)}", flush=True)
+
+
+def _train(options: argparse.Namespace) -> None:
+    if options.device != "cpu":
+        _import_megatron(options)  # after the fork: CUDA does not survive one
+    if os.environ.get("RANK", "0") == "0":
+        _announce(options)
+    arguments = fixes.without_missing_kernels(options.megatron_args)
+    if options.checkout:
+        script = options.checkout / "pretrain_gpt.py"
+        sys.argv = [str(script), *arguments]
+        # Not runpy: it replaces __main__, which checkpoint helpers import again without our fixes.
+        code = compile(script.read_bytes(), str(script), "exec")
+        exec(code, {"__name__": "__main__", "__file__": str(script)})
+    else:
+        from . import gpt
+
+        sys.argv = ["pretrain_gpt", *arguments]
+        gpt.main()
+
+
+def main() -> int:
+    options = _parse(sys.argv[1:])
+    # One write a line keeps the ranks' lines whole in their shared pipe.
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    if options.device == "cpu":
+        _import_megatron(options)
+    if options.ranks is None:
+        _train(options)
+        return 0
+    ranks.die_with_parent()
+    return ranks.run_ranks(options.ranks, lambda: _train(options))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

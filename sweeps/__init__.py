@@ -1,0 +1,1 @@
+"""From overrides to planned runs, and the folder that holds them."""

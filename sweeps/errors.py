@@ -1,0 +1,22 @@
+"""The error that a user can fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Bad usage, config or input. The message names the cause and the fix."""
+
+
+def choices(given: object, valid: Iterable[object]) -> str:
+    """The end of an error message: the nearest valid name, if one is near, and all of them."""
+    names = [str(name) for name in valid]
+    nearest = difflib.get_close_matches(str(given).lower(), names, n=1)
+    guess = f"Did you mean {nearest[0]}? " if nearest else ""
+    return f"{guess}Valid choices: {', '.join(names)}."
+
+
+def either(values: Iterable[object]) -> str:
+    """`1, 2 or 4`."""
+    *most, last = map(str, values)
+    return f"{', '.join(most)} or {last}" if most else last

@@ -1,0 +1,85 @@
+"""Find this machine's GPUs without importing torch."""
+
+import functools
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from megasweep.sweeps.config_files import BUILT_IN
+
+_QUERY = "--query-gpu=index,uuid,compute_cap,memory.total,name"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    index: str
+    uuid: str
+    compute_capability: float
+    memory_gb: int | None
+    name: str
+
+
+def parse_gpus(listing: str) -> list[Gpu]:
+    rows = re.findall(r"^(\d+), (\S+), (\d+\.\d+), ([^,]+), (.+)$", listing, re.MULTILINE)
+    return [
+        Gpu(
+            index=index,
+            uuid=uuid,
+            compute_capability=float(capability),
+            memory_gb=round(int(mib) / 1024) if mib.isdigit() else None,
+            name=name.strip(),
+        )
+        for index, uuid, capability, mib, name in rows
+    ]
+
+
+@functools.cache
+def installed_gpus() -> list[Gpu]:
+    command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return parse_gpus(result.stdout)
+
+
+def find_gpu(gpus: list[Gpu], name: str) -> Gpu | None:
+    """By index, or by the start of its UUID, as CUDA_VISIBLE_DEVICES names a GPU."""
+    by_uuid = name.startswith("GPU-")
+    return next((g for g in gpus if (g.uuid.startswith(name) if by_uuid else g.index == name)), None)
+
+
+def visible_gpus() -> list[Gpu]:
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if names is None:
+        return installed_gpus()
+    visible = []
+    for name in names.split(","):
+        if (gpu := find_gpu(installed_gpus(), name.strip())) is None:
+            break  # CUDA too stops at the first name that is no GPU, such as -1
+        visible.append(gpu)
+    return list(dict.fromkeys(visible))
+
+
+def detect_hardware() -> dict[str, Any]:
+    """The hardware settings for this machine's first visible GPU, or else for its CPU."""
+    gpus = visible_gpus()
+    return _hardware_of(gpus[0]) if gpus else {"name": "cpu", "device": "cpu"}
+
+
+@functools.cache
+def _hardware_of(gpu: Gpu) -> dict[str, Any]:
+    for file in sorted((BUILT_IN / "hardware").glob("*.yaml")):
+        known = yaml.safe_load(file.read_text())
+        if known.get("gpu_name") and re.search(known["gpu_name"], gpu.name):
+            return {"name": file.stem, "device": "cuda", **known}
+    return {
+        "name": re.sub(r"\W+", "_", gpu.name.lower().removeprefix("nvidia ")),
+        "device": "cuda",
+        "compute_capability": gpu.compute_capability,
+        "memory_gb": gpu.memory_gb,
+    }

@@ -1,0 +1,126 @@
+"""Megatron's flags for a run, and for the job that makes its starting checkpoint."""
+
+import dataclasses
+import re
+from typing import Any
+
+from megasweep.sweeps.datasets import read_blend
+from megasweep.sweeps.grid import divisors
+from megasweep.sweeps.settings import Layout, Settings
+
+Flags = dict[str, Any]  # by name, with underscores; True is a bare flag
+
+_CPU_FLAGS: Flags = {
+    "distributed_backend": "gloo",
+    "num_workers": 0,
+    "no_gradient_accumulation_fusion": True,
+    "no_masked_softmax_fusion": True,
+    "no_persist_layer_norm": True,
+}
+# Words in the names of flags that change how a model is trained, but not which weights it has.
+_TRAINING_ONLY = re.compile(
+    r"(^|_)(parallel\w*|pipeline|overlap|recompute|distribute\w*|ddp|fsdp2?|comm|optim\w*|offload\w*"
+    r"|fp4|fp8|fp16|bf16|fp32|precision|loss|grads?|lr|adam|decay|dropout|batch|train|eval|exit"
+    r"|log\w*|timing|profile|tensorboard|wandb|save|load|ckpt|checkpoint|data\w*|workers|backend"
+    r"|flash|fusion|deterministic|gc|graphs?|rerun|check|dispatcher|mask)(_|$)"
+)
+_START_BYTES_PER_PARAMETER = 8  # an fp32 weight and its gradient
+
+
+def run_flags(settings: Settings, layout: Layout) -> Flags:
+    """Everything but the paths inside the sweep folder."""
+    model, train = settings.model, settings.train
+    flags: Flags = {
+        **vars(model),
+        "name": None,
+        "max_position_embeddings": model.positions,
+        "ffn_hidden_size": None if model.ffn == 4 * model.hidden_size else model.ffn,
+        **vars(train),
+        "eval_interval": train.eval_interval or train.train_iters + 1,
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "sequence_parallel": layout.sp,
+        "transformer_impl": "transformer_engine" if settings.impl == "te" else "local",
+        "bf16": settings.dtype == "bf16",
+        "fp16": settings.dtype == "fp16",
+        **_fp8_flags(settings),
+        "tokenizer_type": "NullTokenizer",  # the data is tokens already, so only their count matters
+        "mock_data": settings.data.path is None,
+        "data_path": settings.data.path and list(read_blend(settings.data.path).argv),
+        **(_CPU_FLAGS if settings.hardware.is_cpu else {"distributed_backend": "nccl"}),
+    }
+    if settings.shares_start:
+        # Megatron pads to a multiple of this x tp, which is then the same for every tp.
+        flags["make_vocab_size_divisible_by"] = model.vocab_multiple // layout.tp
+        if settings.impl == "te":  # TE's modules ask for FP8 state, which a start does not have
+            flags["dist_ckpt_strictness"] = "log_unexpected"
+    flags.update(settings.megatron.args)
+    return {name: value for name, value in flags.items() if value is not None and value is not False}
+
+
+def _fp8_flags(settings: Settings) -> Flags:
+    if settings.emulates_fp8:
+        return {}  # Megatron would log them and ignore them
+    prefix = "fp4" if settings.fp8.recipe == "nvfp4" else "fp8"
+    return {f"{prefix}_{key}": value for key, value in settings.fp8.in_effect.items()}
+
+
+def start_flags(settings: Settings) -> tuple[Layout, Flags]:
+    """One step at a learning rate of 0, which saves the initial weights in any Megatron version."""
+    layout = _start_layout(settings)
+    model = settings.model
+    plain = dataclasses.replace(
+        settings,
+        dtype="fp32",
+        impl="local",
+        fp8=dataclasses.replace(settings.fp8, name="none", format=None, recipe=None),
+        data=dataclasses.replace(settings.data, path=None),
+        megatron=dataclasses.replace(
+            settings.megatron,
+            args={k: v for k, v in settings.megatron.args.items() if not _TRAINING_ONLY.search(k)},
+        ),
+    )
+    flags = {k: v for k, v in run_flags(plain, layout).items() if k not in vars(settings.train)}
+    return layout, flags | {
+        "seed": settings.train.seed,
+        "use_cpu_initialization": True,  # the same weights on every kind of GPU
+        "seq_length": min(model.positions, 128),
+        "micro_batch_size": 1,
+        "global_batch_size": 1,
+        "train_iters": 1,
+        "lr": 0.0,
+        "optimizer": "sgd",
+        "sgd_momentum": 0.0,
+        "log_interval": 1,
+        "eval_iters": 0,
+        "eval_interval": 2,
+        "save_interval": 1,
+        "ckpt_format": "torch_dist",
+        "no_save_optim": True,
+        "no_save_rng": True,
+    }
+
+
+def _start_layout(settings: Settings) -> Layout:
+    """The fewest ranks that hold the model: one, unless it has billions of parameters."""
+    model, memory_gb = settings.model, settings.hardware.memory_gb
+    needed = _START_BYTES_PER_PARAMETER * model.parameters / (0.7e9 * memory_gb) if memory_gb else 1
+    if needed <= 1:
+        return Layout(gpus=1, dp=1, tp=1, pp=1, sp=False)
+    meshes = sorted(
+        (tp * pp, pp, tp)
+        for tp in divisors(model.num_attention_heads)
+        for pp in divisors(model.num_layers)
+        if model.ffn % tp == 0
+    )
+    gpus, pp, tp = next((mesh for mesh in meshes if mesh[0] >= needed), meshes[-1])
+    return Layout(gpus=gpus, dp=1, tp=tp, pp=pp, sp=False)
+
+
+def to_argv(flags: Flags) -> list[str]:
+    argv = []
+    for name, value in flags.items():
+        argv.append("--" + name.replace("_", "-"))
+        if value is not True:
+            argv.extend(map(str, value if isinstance(value, list) else [value]))
+    return argv

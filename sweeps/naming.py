@@ -1,0 +1,66 @@
+"""Names for people: the layout and precision, then whatever else varies in the sweep."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from megasweep.sweeps.records import Run
+
+_LONGEST_VALUE = 24
+
+
+def layout_name(dp: object, tp: object, pp: object, sp: object) -> str:
+    return f"dp{dp}_tp{tp}_pp{pp}" + ("_sp" if sp else "")
+
+
+def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for one in settings for key in one)
+    return [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+
+
+def named(runs: Sequence[Run], taken: Iterable[Run] = ()) -> list[Run]:
+    """`runs`, with names that differ from each other's and from those of `taken`."""
+    taken = list(taken)
+    twins: dict[str, list[dict[str, Any]]] = {}
+    for run in (*taken, *runs):
+        twins.setdefault(_stem(run), []).append(_details(run))
+    telling = {stem: varying_keys(details) for stem, details in twins.items()}
+    names = [_name(run, telling[_stem(run)]) for run in runs]
+    uses = Counter([*names, *(run.name for run in taken)])
+    return [
+        dataclasses.replace(run, name=name if uses[name] == 1 else f"{name}_{run.id[:6]}")
+        for run, name in zip(runs, names, strict=True)
+    ]
+
+
+def _stem(run: Run) -> str:
+    fp8 = "" if run.fp8 == "none" else f"_fp8-{run.fp8}" + ("-emulated" if run.emulated_fp8 else "")
+    layout = layout_name(run.dp, run.tp, run.pp, run.sp)
+    return _safe(f"{run.model}_{layout}_{run.dtype}_{run.impl}{fp8}")
+
+
+def _details(run: Run) -> dict[str, Any]:
+    return {"hardware": run.hardware, **run.settings}
+
+
+def _name(run: Run, keys: list[str]) -> str:
+    details = _details(run)
+    parts = [
+        f"{key.rpartition('.')[2]}-{_short(details[key])}"
+        for key in keys
+        if details.get(key) is not None
+    ]
+    return _safe("_".join([_stem(run), *parts]))
+
+
+def _short(value: object) -> str:
+    if isinstance(value, list):
+        return "-".join(map(_short, value))[:_LONGEST_VALUE]
+    return PurePath(str(value)).name[:_LONGEST_VALUE]
+
+
+def _safe(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", text)

@@ -1,0 +1,77 @@
+"""Turn overrides as people type them into Hydra's grammar.
+
+Hydra wants paths and `98,2,0` quoted, and would turn the text `1.10` into the number 1.1.
+"""
+
+import os
+import re
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from megasweep.sweeps.datasets import is_dataset
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.secrets import looks_secret
+
+_OPEN_SECTIONS = ("env.", "megatron.args.")
+_ONE_TEXT = ("out", "train.split", "megatron.args.split")
+_PATHS = ("data.path", "megatron.path")
+_HYDRA_SYNTAX = re.compile(r"""null$|['"\[{]|\w+\(""")
+_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{]*})")
+_COMMA_BLEND = re.compile(r"[\d.]+,[^,]*[^\d.,][^,]*(,[\d.]+,[^,]+)+")
+
+
+def to_hydra(override: str) -> str:
+    """An override that Hydra parses to what the user meant. Valid quoting is left alone."""
+    key, equals, value = override.partition("=")
+    name = key.lstrip("+")
+    if key.startswith("~"):
+        return _checked(override)
+    if not equals:
+        raise UsageError(f"{override!r} is not an override. Write KEY=VALUE, with no spaces at =.")
+    if name.startswith(_OPEN_SECTIONS):
+        key = f"++{name}"  # whether or not some config file has set it already
+    if _HYDRA_SYNTAX.match(value) and _parses(f"key={value}"):
+        return _checked(f"{key}={value}")
+    return _checked(f"{key}={_quote_text(name, value)}")
+
+
+def _quote_text(name: str, value: str) -> str:
+    if name in _ONE_TEXT or (name.startswith("env.") and looks_secret(name[4:], value)):
+        return _quoted(value)
+    if name in _PATHS:
+        if is_dataset(value) or os.path.isdir(value):  # noqa: PTH112  (Path raises on a long name)
+            return _quoted(value)
+        if name == "data.path" and (_COMMA_BLEND.fullmatch(value) or value.startswith("[")):
+            return f"[{_each_quoted(value.strip('[]'))}]"
+    if name in _PATHS or name.startswith("env."):
+        return _each_quoted(value)
+    if name.startswith(_OPEN_SECTIONS) and not _parses(f"key={value}"):
+        return _each_quoted(value)
+    return value
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _each_quoted(text: str) -> str:
+    return ",".join(_quoted(part.strip()) for part in _COMMA_OUTSIDE_BRACES.split(text))
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True
+
+
+def _checked(override: str) -> str:
+    if _parses(override):
+        return override
+    raise UsageError(
+        f"Cannot read the override {override!r}. A value is a word, a number, a comma list, "
+        "[a,list], range(START,STOP) or glob(PATTERN); put other text in quotes: KEY=\"'text'\"."
+    )

@@ -1,0 +1,49 @@
+"""What a plan holds, and what a sweep folder keeps of it. Plain data, written as JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One launch of Megatron."""
+
+    id: str
+    name: str
+    gpus: int
+    device: str
+    argv: list[str]
+    env: dict[str, str]
+    secret_env: list[str]  # names only; the values travel in the inherited environment
+    checkout: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Job):
+    model: str
+    hardware: str
+    dp: int
+    tp: int
+    pp: int
+    sp: bool
+    dtype: str
+    fp8: str
+    impl: str
+    emulated_fp8: dict[str, Any] | None  # the recipe, where a CPU emulates it
+    start: str | None  # the id of the job that makes its starting checkpoint
+    settings: dict[str, Any]  # everything else that decides the result, by config key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rejected:
+    model: str
+    hardware: str
+    gpus: int
+    dp: int | None
+    tp: int
+    pp: int
+    sp: bool
+    dtype: str
+    fp8: str
+    impl: str
+    reasons: tuple[str, ...]

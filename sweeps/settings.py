@@ -1,0 +1,227 @@
+"""The typed form of one composed config. Their defaults are in conf/config.yaml."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
+
+MAX_GPUS = 2**20
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _one_or_many(value: object) -> object:
+    """`2`, `[1, 2]` and YAML's `1,2` all become a sequence."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _split(value: object) -> str:
+    """Megatron would silently read `98;2` or `-1,2` as something else."""
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).replace(" ", "")
+    if not re.fullmatch(r"\d+(\.\d+)?(,\d+(\.\d+)?){0,2}", text) or not float(text.split(",")[0]):
+        raise ValueError("it should be the training, validation and test shares, such as 98,2,0")
+    return text
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"it should be a regular expression ({error})") from None
+    return text
+
+
+_Number = BeforeValidator(_not_a_flag)
+_Many = BeforeValidator(_one_or_many)
+Positive = Annotated[int, Field(gt=0, lt=2**63), _Number]
+Count = Annotated[int, Field(ge=0, lt=2**63), _Number]
+Amount = Annotated[float, Field(ge=0), _Number]
+Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
+Size = Annotated[int, Field(gt=0, le=MAX_GPUS), _Number]
+Sizes = Annotated[tuple[Size, ...], Field(min_length=1), _Many]
+SizeAxis = Annotated[tuple[Size | Literal["auto"], ...], Field(min_length=1), _Many]
+FlagAxis = Annotated[tuple[bool | Literal["auto"], ...], Field(min_length=1), _Many]
+Scalar = bool | int | float | str
+
+_strict = with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    num_layers: Positive
+    hidden_size: Positive
+    num_attention_heads: Positive
+    seq_length: Positive
+    vocab_size: Positive
+    max_position_embeddings: Positive | None
+    ffn_hidden_size: Positive | None
+    init_method_std: Annotated[float, Field(gt=0), _Number]
+
+    @property
+    def positions(self) -> int:
+        return self.max_position_embeddings or self.seq_length
+
+    @property
+    def ffn(self) -> int:
+        return self.ffn_hidden_size or 4 * self.hidden_size
+
+    @property
+    def vocab_multiple(self) -> int:
+        """A padding that every valid tp divides, because tp divides the heads."""
+        return math.lcm(128, self.num_attention_heads)
+
+    @property
+    def parameters(self) -> int:
+        width = self.hidden_size
+        layer = 4 * width * width + 2 * width * self.ffn + 9 * width + self.ffn
+        return self.num_layers * layer + (self.vocab_size + self.positions + 2) * width
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Train:
+    micro_batch_size: Positive
+    global_batch_size: Positive
+    train_iters: Positive
+    seed: Annotated[int, Field(gt=0, lt=2**31), _Number]  # Megatron refuses 0
+    lr: Amount
+    min_lr: Amount
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"]
+    lr_warmup_iters: Count
+    adam_beta1: Fraction
+    adam_beta2: Fraction
+    weight_decay: Amount
+    clip_grad: Amount
+    attention_dropout: Fraction
+    hidden_dropout: Fraction
+    split: Annotated[str, BeforeValidator(_split)]
+    eval_iters: Count
+    eval_interval: Positive | None
+    log_interval: Positive
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Fp8:
+    name: str
+    format: Literal["hybrid", "e4m3", "e2m1"] | None
+    recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8", "nvfp4"] | None
+    margin: Annotated[int, Field(ge=0, le=64), _Number]
+    amax_history_len: Positive
+    amax_compute_algo: Literal["max", "most_recent"]
+
+    def __post_init__(self) -> None:
+        if (self.format is None) != (self.recipe is None):
+            raise ValueError("format and recipe go together; choose both with fp8=NAME")
+        if (self.format == "e2m1") != (self.recipe == "nvfp4"):
+            raise ValueError("format e2m1 and recipe nvfp4 go together")
+        if self.name == "none" and self.recipe:
+            raise ValueError("fp8=none has no format or recipe; choose them with fp8=NAME")
+
+    @property
+    def in_effect(self) -> dict[str, Any]:
+        """The settings that this recipe reads. Points that differ only in the others are one."""
+        if self.recipe is None:
+            return {}
+        settings = {key: value for key, value in vars(self).items() if key != "name"}
+        return settings if self.recipe == "delayed" else {"format": self.format, "recipe": self.recipe}
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    name: str
+    device: Literal["cuda", "cpu"]
+    compute_capability: Amount | None
+    memory_gb: Amount | None
+    gpu_name: Annotated[str, AfterValidator(_pattern)] | None
+
+    def __post_init__(self) -> None:
+        if self.device == "cuda" and self.compute_capability is None:
+            raise ValueError("a GPU needs a compute_capability, such as 9.0")
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Parallel:
+    dp: SizeAxis | None
+    tp: SizeAxis
+    pp: SizeAxis
+    sp: FlagAxis
+    sizes: Sizes | None
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    path: str | tuple[str, ...] | None
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Megatron:
+    path: str | None
+    args: dict[str, Scalar | list[Scalar] | None]
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Launcher:
+    name: Literal["local"]
+    devices: Annotated[tuple[str, ...], Field(min_length=1), _Many] | None
+    max_parallel: Positive | None
+    timeout_min: Annotated[float, Field(gt=0), _Number] | None
+
+
+@_strict
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    gpus: Sizes
+    dtype: Literal["fp32", "bf16", "fp16"]
+    impl: Literal["te", "local"]
+    parity: bool | Literal["auto"]
+    out: Annotated[str, Field(min_length=1)] | None
+    max_points: Positive
+    parallel: Parallel
+    model: Model
+    train: Train
+    fp8: Fp8
+    data: Data
+    hardware: Hardware
+    launcher: Launcher
+    megatron: Megatron
+    env: dict[str, Scalar | None]
+
+    @property
+    def emulates_fp8(self) -> bool:
+        return self.hardware.is_cpu and self.fp8.recipe is not None
+
+    @property
+    def shares_start(self) -> bool:
+        if self.parity != "auto":
+            return self.parity
+        own_weights = any(self.megatron.args.get(k) for k in ("load", "pretrained_checkpoint"))
+        return self.model.parameters < 10**9 and not own_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    gpus: int
+    dp: int | None  # None where tp x pp does not divide gpus
+    tp: int
+    pp: int
+    sp: bool

@@ -1,0 +1,114 @@
+"""OmegaConf's merging, overriding and resolving, done on plain dicts where that is the same.
+
+Plain dicts are far cheaper. No function here changes its input, so points share
+every section that they do not override. Unusual cases go to OmegaConf itself.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, cast
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.types import Override
+from omegaconf import MISSING, DictConfig, OmegaConf
+
+Tree = dict[str, Any]
+
+
+def plain(config: DictConfig, *, resolve: bool = False) -> Tree:
+    return cast(Tree, OmegaConf.to_container(config, resolve=resolve))
+
+
+def _is_interpolation(value: object) -> bool:
+    return isinstance(value, str) and "${" in value
+
+
+class _UnusualMergeError(Exception):
+    pass
+
+
+def merged(base: Tree, extra: Tree) -> Tree:
+    try:
+        return _merged(base, extra)
+    except _UnusualMergeError:
+        return plain(cast(DictConfig, OmegaConf.merge(base, extra)))
+
+
+def _merged(base: Tree, extra: Tree) -> Tree:
+    result = dict(base)
+    for key, new in extra.items():
+        old = base.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            result[key] = _merged(old, new)
+        elif key not in base or _simply_replaces(old, new):
+            result[key] = new
+        else:
+            raise _UnusualMergeError
+    return result
+
+
+def _simply_replaces(old: object, new: object) -> bool:
+    if new == MISSING or isinstance(old, dict) or isinstance(new, dict):
+        return False
+    return not (isinstance(new, list) and _is_interpolation(old))
+
+
+def overridden(tree: Tree, override: Override) -> Tree:
+    if (result := _assigned(tree, override.key_or_group.split("."), override)) is not None:
+        return result
+    config = OmegaConf.create(tree)
+    OmegaConf.set_struct(config, True)
+    ConfigLoaderImpl._apply_overrides_to_config([override], config)
+    return plain(config)
+
+
+def _assigned(tree: Tree, path: list[str], override: Override) -> Tree | None:
+    """The tree with one plain value replaced or added; None if the override is anything else."""
+    key, *rest = path
+    old = tree.get(key)
+    if rest:
+        new: Any = _assigned(old, rest, override) if isinstance(old, dict) else None
+        return None if new is None else {**tree, key: new}
+    new = override.value()
+    allowed = override.is_force_add() or (old is None if override.is_add() else key in tree)
+    simple = not (override.is_delete() or override.package or isinstance(new, dict))
+    return {**tree, key: new} if allowed and simple and _simply_replaces(old, new) else None
+
+
+def interpolations(node: object) -> Iterator[str]:
+    if isinstance(node, str):
+        if "${" in node:
+            yield node
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from interpolations(child)
+
+
+def mentioned_names(node: object) -> set[str]:
+    """Every word in the interpolations under `node`, which includes each key that they read."""
+    return {word for text in interpolations(node) for word in re.findall(r"[\w-]+", text)}
+
+
+class Resolver:
+    """Resolves interpolations with OmegaConf, given only the sections that take part."""
+
+    def __init__(self) -> None:
+        self._done: dict[str, Tree] = {}
+        self._resolver_cache: dict[str, Any] | None = None
+
+    def resolved(self, tree: Tree, context: object = None) -> Tree:
+        """`context` stands for whatever else the resolvers read."""
+        texts = {key: found for key, node in tree.items() if (found := [*interpolations(node)])}
+        if not texts:
+            return tree
+        names = mentioned_names(texts)
+        computed_key = any(re.search(r"\$\{[^}]*\$\{", t) for ts in texts.values() for t in ts)
+        part = {k: v for k, v in tree.items() if computed_key or k in texts or k in names}
+        key = repr((part, context if "hydra" in names else None))
+        if key not in self._done:
+            config = OmegaConf.create(part)
+            if self._resolver_cache is not None:  # so that ${now:...} is one moment for the sweep
+                OmegaConf.set_cache(config, self._resolver_cache)
+            self._done[key] = plain(config, resolve=True)
+            self._resolver_cache = OmegaConf.get_cache(config)
+        return {**tree, **self._done[key]}

@@ -1,0 +1,70 @@
+"""Check a composed config against `Settings`, and say what is wrong in the user's terms."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import MISSING
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.settings import Settings
+
+_SETTINGS = TypeAdapter(Settings)
+SECTIONS = {
+    field.name: [inner.name for inner in dataclasses.fields(field.type)]
+    for field in dataclasses.fields(Settings)
+    if dataclasses.is_dataclass(field.type)
+}
+TOP_LEVEL = [field.name for field in dataclasses.fields(Settings)]
+
+
+def validate(config: dict[str, Any]) -> Settings:
+    try:
+        return _SETTINGS.validate_python(config)
+    except ValidationError as error:
+        # A union fails once for each of its members; the first says enough.
+        problems: dict[str, str] = {}
+        for detail in error.errors():
+            path = _key_path(detail)
+            problems.setdefault(".".join(path), _describe(path, detail))
+        raise UsageError("\n".join(problems.values())) from None
+
+
+def _key_path(detail: ErrorDetails) -> list[str]:
+    path = [str(part) for part in detail["loc"]]
+    if path[:2] == ["megatron", "args"]:
+        return path[:3]
+    return path[: 2 if path[0] in SECTIONS or path[0] == "env" else 1]
+
+
+def _describe(path: list[str], detail: ErrorDetails) -> str:
+    key, value = ".".join(path), detail["input"]
+    if detail["type"] == "unexpected_keyword_argument":
+        return unknown_key(path)
+    if detail["type"] == "missing" or value == MISSING:
+        return f"{key} is not set. Give it a value in its config file, or with {key}=VALUE."
+    problem = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    problem = problem.partition(", unable to")[0].partition(", got a")[0]
+    if key in SECTIONS:
+        return f"{key}: {problem}."
+    if key == "parity" or key == "parallel.sp":
+        problem = "it should be true, false or auto"
+    elif key in ("parallel.dp", "parallel.tp", "parallel.pp"):
+        problem += ", or auto"
+    return f"{key}={value} is not valid: {problem}."
+
+
+def unknown_key(path: Sequence[str]) -> str:
+    *parents, key = path
+    message = f"Unknown key {'.'.join(path)}."
+    if not parents:
+        homes = [f"{section}.{key}" for section, keys in SECTIONS.items() if key in keys]
+        if key == "sweep":
+            return f"{message} A file in sweep/ starts with the line `# @package _global_`."
+        return f"{message} {choices(homes[0] if homes else key, [*homes[:1], *TOP_LEVEL, 'sweep'])}"
+    message += f" {choices(key, SECTIONS.get(parents[0], []))}"
+    if parents[0] in ("model", "train"):
+        message += f" Any other Megatron flag goes in +megatron.args.{key}=VALUE."
+    return message
