@@ -97,7 +97,9 @@ class Attempt:
         try:
             fields = read_json(self.folder / "attempt.json")
             supervisor = fields["supervisor"] and Process(**fields["supervisor"])
-            record = Record(**fields | {"status": Status(fields["status"]), "supervisor": supervisor})
+            record = Record(
+                **fields | {"status": Status(fields["status"]), "supervisor": supervisor}
+            )
         except FileNotFoundError:
             return Record(status=Status.PENDING)
         except (ValueError, KeyError, TypeError):

@@ -1,35 +1,36 @@
 """Every point of a Hydra sweep, without a full composition for each.
 
-Hydra still parses the overrides, reads the files and works out each defaults list. The rest,
+Hydra still parses the overrides, reads the files and works out the defaults lists. The rest,
 which is nearly all of the cost, is done on plain dicts.
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.defaults_list import create_defaults_list
-from hydra.core.default_element import ResultDefault
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.types import RunMode
-from omegaconf import DictConfig, flag_override
+from omegaconf import flag_override
 
 from megasweep.sweeps import trees
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.groups import Choices, Groups
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.trees import Tree
+
+_LIST_VALUED = ("parallel.sizes", "data.path", "launcher.devices", "train.split", "megatron.args.")
 
 
 @dataclass(frozen=True)
 class Point:
     config: Tree  # resolved
-    choices: dict[str, str | None]  # the option taken in each group
+    choices: Choices  # the option taken in each group
     interpolated: set[str]  # names that interpolations mention
 
 
@@ -44,42 +45,34 @@ class Grid:
     """The product of one set of overrides with the `hydra.sweeper.params` of its config."""
 
     def __init__(self, loader: ConfigLoaderImpl, config_name: str, lines: Sequence[str]) -> None:
-        self._loader, self._config_name = loader, config_name
         self._master = loader.load_configuration(config_name, list(lines), RunMode.MULTIRUN)
-        self._overrides = parse(loader, [*self._params(), *lines])
-        _, self._repo = loader._parse_overrides_and_create_caching_repo(config_name, list(lines))
-        for lookup in ("group_exists", "config_exists"):  # Hydra asks the disk every time
-            setattr(self._repo, lookup, functools.cache(getattr(self._repo, lookup)))
-        self._files: dict[tuple[str | None, str | None], Tree] = {}
-        self._bases: dict[tuple[str | None, ...], tuple[Tree, dict[str, str | None]]] = {}
+        self._groups = Groups(loader, config_name, lines)
         self._resolver = trees.Resolver()
-        self.limit = int(self._setting("max_points"))
-        self._axes = [self._axis(override) for override in self._overrides]
+        self.limit = self._limit(config_name)
+        self._axes = [self._axis(override) for override in parse(loader, [*self._params(), *lines])]
+
+    def _limit(self, config_name: str) -> int:
+        if "max_points" not in self._master:
+            raise UsageError(
+                f"{config_name} lacks megasweep's settings. Start it with `defaults: [config, _self_]`."
+            )
+        limit = self._master.max_points
+        if not isinstance(limit, int | float) or not 1 <= limit < 2**62:
+            raise UsageError(f"max_points={limit} is not valid: it should be a positive integer.")
+        return int(limit)
 
     def _params(self) -> list[str]:
         params = trees.plain(self._master.hydra.sweeper).get("params") or {}
         return [to_hydra(f"{key}={_param_text(key, value)}") for key, value in params.items()]
 
-    def _setting(self, key: str) -> int:
-        if key not in self._master:
-            raise UsageError(
-                f"{self._config_name} lacks megasweep's settings. "
-                "Start it with `defaults: [config, _self_]`."
-            )
-        value = self._master[key]
-        if not isinstance(value, int | float) or not 1 <= value < math.inf:
-            raise UsageError(f"{key}={value} is not a positive whole number.")
-        return int(value)
-
     def _axis(self, override: Override) -> _Axis:
         values = elements(override, at_most=self.limit + 1)
-        named_group = self._repo.group_exists(override.key_or_group)
-        is_group = named_group and not isinstance(values[0].value(), dict)
-        return _Axis(override.key_or_group, is_group, values)
+        return _Axis(override.key_or_group, self._groups.selects_option(values[0]), values)
 
-    def __len__(self) -> int:
+    @property
+    def size(self) -> int:
         """The number of points, or some number above the limit."""
-        return min(math.prod(len(axis.values) for axis in self._axes), self.limit + 1)
+        return math.prod(len(axis.values) for axis in self._axes)
 
     def points(self) -> Iterator[Point]:
         return self._product(self._axes)
@@ -92,16 +85,16 @@ class Grid:
         )
         axes = [
             axis
-            if axis.is_group or matters(axis.key) or read & {*axis.key.split(".")}
+            if axis.is_group or matters(axis.key) or axis.key.rpartition(".")[2] in read
             else dataclasses.replace(axis, values=axis.values[:1])
             for axis in self._axes
         ]
-        return self._product(axes), len(self) // math.prod(len(axis.values) for axis in axes)
+        return self._product(axes), self.size // math.prod(len(axis.values) for axis in axes)
 
     def _product(self, axes: list[_Axis]) -> Iterator[Point]:
         is_group = [axis.is_group for axis in axes]
         for combination in itertools.product(*(axis.values for axis in axes)):
-            tree, choices = self._base(list(itertools.compress(combination, is_group)))
+            tree, choices = self._groups.merged(list(itertools.compress(combination, is_group)))
             for override, group in zip(combination, is_group, strict=True):
                 if not group:
                     tree = trees.overridden(tree, override)
@@ -111,35 +104,17 @@ class Grid:
                 tree = self._resolver.resolved(tree, choices)
             yield Point(tree, choices, names)
 
-    def _base(self, groups: list[Override]) -> tuple[Tree, dict[str, str | None]]:
-        key = tuple(override.input_line for override in groups)
-        if key not in self._bases:
-            listed = create_defaults_list(
-                self._repo, self._config_name, groups, prepend_hydra=True, skip_missing=False
-            )
-            tree = functools.reduce(trees.merged, map(self._file, listed.defaults), {})
-            self._bases[key] = tree, listed.overrides.known_choices
-        return self._bases[key]
-
-    def _file(self, default: ResultDefault) -> Tree:
-        key = default.config_path, default.package
-        if key not in self._files:
-            config = self._loader._load_single_config(default, self._repo).config
-            assert isinstance(config, DictConfig)
-            self._files[key] = {k: v for k, v in trees.plain(config).items() if k != "hydra"}
-        return self._files[key]
-
-    def _offer_to_hydra_resolver(self, choices: dict[str, str | None]) -> None:
+    def _offer_to_hydra_resolver(self, choices: Choices) -> None:
         with flag_override(self._master.hydra, ["readonly", "struct"], False):
             self._master.hydra.runtime.choices = choices
         HydraConfig.instance().set_config(self._master)
 
 
-def _param_text(key: str, value: object) -> str:
-    """In YAML, `gpus: [1, 2]` among the params can only mean the sweep `1,2`."""
-    if isinstance(value, list) and key not in ("parallel.sizes", "data.path", "launcher.devices"):
+def _param_text(key: str, value: Any) -> str:
+    """Among the params, YAML's `fp8: [none, hybrid]` can only mean the sweep `none,hybrid`."""
+    if isinstance(value, list) and not key.lstrip("+").startswith(_LIST_VALUED):
         return ",".join(map(Override._get_value_element_as_str, value))
-    return value if isinstance(value, str) else Override._get_value_element_as_str(value)  # type: ignore[arg-type]
+    return value if isinstance(value, str) else Override._get_value_element_as_str(value)
 
 
 def parse(loader: ConfigLoaderImpl, lines: Sequence[str]) -> list[Override]:

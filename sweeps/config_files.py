@@ -106,8 +106,12 @@ def config_errors() -> Iterator[None]:
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if error.options:
-            raise UsageError(f"Unknown {group} {option!r}. {choices(option, error.options)}") from None
-        raise UsageError(f"{_first_line(error)} Is it in the folder given by --config-dir?") from None
+            raise UsageError(
+                f"Unknown {group} {option!r}. {choices(option, error.options)}"
+            ) from None
+        raise UsageError(
+            f"{_first_line(error)} Is it in the folder given by --config-dir?"
+        ) from None
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         cause = error.__cause__ or error
         if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.full_key:

@@ -37,7 +37,7 @@ def read_blend(path: str | tuple[str, ...]) -> Blend:
             f"data.path={list(words)} is not a blend. "
             "Give positive weights and prefixes in turn: data.path=[0.7,web,0.3,code]."
         )
-    prefixes = [_prefix(name) for name in names]
+    prefixes = [dataset_prefix(name) for name in names]
     samples = [_sample(prefix) for prefix in prefixes]
     pairs = zip(weights, prefixes, strict=True)
     return Blend(
@@ -56,7 +56,7 @@ def _words(path: str | tuple[str, ...]) -> list[str]:
 
 
 def is_dataset(name: str) -> bool:
-    return os.path.isfile(f"{_prefix(name)}.idx")  # noqa: PTH113  (Path raises on a long name)
+    return os.path.isfile(f"{dataset_prefix(name)}.idx")  # noqa: PTH113  (Path raises on a long name)
 
 
 def _is_number(word: str) -> bool:
@@ -71,7 +71,7 @@ def _is_weight(word: str) -> bool:
     return _is_number(word) and 0 < float(word) < math.inf
 
 
-def _prefix(name: str) -> str:
+def dataset_prefix(name: str) -> str:
     return str(Path(name).expanduser().absolute()).removesuffix(".bin").removesuffix(".idx")
 
 
@@ -94,7 +94,9 @@ def _sample(prefix: str) -> tuple[str, int]:
         )
     values = np.memmap(tokens, token_type, "r", shape=size // token_type.itemsize)
     stride = max(len(values) // _SAMPLES, _SAMPLE_TOKENS)
-    sample = np.concatenate([values[at : at + _SAMPLE_TOKENS] for at in range(0, len(values), stride)])
+    sample = np.concatenate(
+        [values[at : at + _SAMPLE_TOKENS] for at in range(0, len(values), stride)]
+    )
     digest = hashlib.sha256(f"{size} {index.stat().st_size}".encode() + sample.tobytes())
     return digest.hexdigest(), int(sample.max())
 
@@ -113,7 +115,9 @@ def _read_index(index: Path) -> tuple[np.dtype[np.integer], int]:
                 return token_type, last_offset + last_length * token_type.itemsize
     except (struct.error, KeyError, OverflowError, ValueError):
         pass
-    raise UsageError(f"data.path: {index} is not a whole Megatron index. Copy or tokenize it again.")
+    raise UsageError(
+        f"data.path: {index} is not a whole Megatron index. Copy or tokenize it again."
+    )
 
 
 def write_dataset(prefix: Path, documents: Iterable[Sequence[int]], vocab_size: int) -> list[int]:

@@ -107,7 +107,9 @@ class SweepFolder:
             "format_version": FORMAT_VERSION,
             "runs": _latest_by_id([*old.runs, *runs]),
             "starts": _latest_by_id([*old.starts, *planned.starts]),
-            "rejected": [vars(point) for point in dict.fromkeys([*old.rejected, *planned.rejected])],
+            "rejected": [
+                vars(point) for point in dict.fromkeys([*old.rejected, *planned.rejected])
+            ],
         }
         write_json(self.manifest_path, content)
         return runs

@@ -44,4 +44,8 @@ def _meshes(
 
 def _nearest(world: int, dp: Size | None, tp: Size, pp: Size) -> tuple[int | None, int, int]:
     """The given sizes, when no choice of the others fills `world`. The rules reject it."""
-    return (dp if isinstance(dp, int) else None, 1 if tp == "auto" else tp, 1 if pp == "auto" else pp)
+    return (
+        dp if isinstance(dp, int) else None,
+        1 if tp == "auto" else tp,
+        1 if pp == "auto" else pp,
+    )

@@ -50,7 +50,9 @@ def installed_gpus() -> list[Gpu]:
 def find_gpu(gpus: list[Gpu], name: str) -> Gpu | None:
     """By index, or by the start of its UUID, as CUDA_VISIBLE_DEVICES names a GPU."""
     by_uuid = name.startswith("GPU-")
-    return next((g for g in gpus if (g.uuid.startswith(name) if by_uuid else g.index == name)), None)
+    return next(
+        (g for g in gpus if (g.uuid.startswith(name) if by_uuid else g.index == name)), None
+    )
 
 
 def visible_gpus() -> list[Gpu]:

@@ -55,7 +55,9 @@ def run_flags(settings: Settings, layout: Layout) -> Flags:
         if settings.impl == "te":  # TE's modules ask for FP8 state, which a start does not have
             flags["dist_ckpt_strictness"] = "log_unexpected"
     flags.update(settings.megatron.args)
-    return {name: value for name, value in flags.items() if value is not None and value is not False}
+    return {
+        name: value for name, value in flags.items() if value is not None and value is not False
+    }
 
 
 def _fp8_flags(settings: Settings) -> Flags:

@@ -7,13 +7,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from megasweep.sweeps.records import Run
+from megasweep.sweeps.records import Rejected, Run
 
 _LONGEST_VALUE = 24
 
 
 def layout_name(dp: object, tp: object, pp: object, sp: object) -> str:
     return f"dp{dp}_tp{tp}_pp{pp}" + ("_sp" if sp else "")
+
+
+def variant_name(dtype: object, impl: object, fp8: object, emulated: object) -> str:
+    recipe = "" if fp8 in (None, "none") else f"_fp8-{fp8}" + ("-emulated" if emulated else "")
+    return f"{dtype}_{impl}{recipe}"
+
+
+def rejected_name(point: Rejected) -> str:
+    layout = layout_name(point.dp or "?", point.tp, point.pp, point.sp)
+    return f"{point.model}_{layout}_{variant_name(point.dtype, point.impl, point.fp8, False)}"
 
 
 def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -37,9 +47,9 @@ def named(runs: Sequence[Run], taken: Iterable[Run] = ()) -> list[Run]:
 
 
 def _stem(run: Run) -> str:
-    fp8 = "" if run.fp8 == "none" else f"_fp8-{run.fp8}" + ("-emulated" if run.emulated_fp8 else "")
+    variant = variant_name(run.dtype, run.impl, run.fp8, run.emulated_fp8)
     layout = layout_name(run.dp, run.tp, run.pp, run.sp)
-    return _safe(f"{run.model}_{layout}_{run.dtype}_{run.impl}{fp8}")
+    return _safe(f"{run.model}_{layout}_{variant}")
 
 
 def _details(run: Run) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
@@ -20,12 +19,12 @@ from megasweep.sweeps.grid import layouts
 from megasweep.sweeps.naming import named
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.points import settings_of
-from megasweep.sweeps.records import Job, Rejected, Run
-from megasweep.sweeps.runs import digest, make_run, start_job
+from megasweep.sweeps.records import Job, Rejected, Run, digest
+from megasweep.sweeps.runs import make_run, start_job
 from megasweep.sweeps.settings import Hardware, Launcher, Layout, Settings
 from megasweep.sweeps.trainer import find_trainer
 
-T = TypeVar("T")
+_REASONS_SHOWN = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +36,14 @@ class Plan:
     launcher: Launcher
     hardware: list[Hardware]  # of the runs
     secrets: dict[str, str] = field(repr=False)
+
+    def require_runs(self) -> None:
+        if self.runs:
+            return
+        reasons = list(dict.fromkeys(r for point in self.rejected for r in point.reasons))
+        more = len(reasons) - _REASONS_SHOWN
+        lines = reasons[:_REASONS_SHOWN] + [f"and {more} more, which `plan` lists"] * (more > 0)
+        raise UsageError("No point of the sweep can run:" + "".join(f"\n  {x}" for x in lines))
 
 
 def plan(
@@ -63,7 +70,7 @@ def _refuse_too_many(parts: list[Grid]) -> None:
     error = UsageError(
         f"The sweep has more than {limit:,} points. Narrow it, or raise the limit: max_points=N."
     )
-    count = sum(map(len, parts))
+    count = sum(grid.size for grid in parts)
     if count > limit:
         raise error
     for grid in parts:
@@ -93,7 +100,9 @@ class _Planner:
         find_trainer(settings.megatron.path)  # a missing checkout is an error even if nothing runs
         environment = self._environments.read(settings.env)
         for name, value in environment.secret.items():
-            _require_constant(f"env.{name}, a secret,", self._secrets.setdefault(name, value), value)
+            _require_constant(
+                f"env.{name}, a secret,", self._secrets.setdefault(name, value), value
+            )
         common = rules.setting_reasons(settings)
         valid = []
         for layout in layouts(settings.gpus, settings.parallel):
@@ -129,7 +138,9 @@ class _Planner:
         return job
 
     def _default_out(self, model: str) -> Path:
-        return Path("outputs", re.sub(r"[^\w.-]", "-", model) + "-" + digest(sorted(self._runs))[:6])
+        return Path(
+            "outputs", re.sub(r"[^\w.-]", "-", model) + "-" + digest(sorted(self._runs))[:6]
+        )
 
     def finish(self) -> Plan:
         first = self._first
@@ -148,13 +159,15 @@ class _Planner:
         )
 
 
-def _require_constant(name: str, first: T, other: T) -> None:
+def _require_constant(name: str, first: object, other: object) -> None:
     if first != other:
         raise UsageError(f"{name} cannot vary within a sweep. Give it one value.")
 
 
 def _refuse_shared_saves(runs: list[Run]) -> None:
-    saves = [run.settings["megatron.args.save"] for run in runs if "megatron.args.save" in run.settings]
+    saves = [
+        run.settings["megatron.args.save"] for run in runs if "megatron.args.save" in run.settings
+    ]
     if len(set(map(str, saves))) < len(saves):
         raise UsageError(
             "Several runs would overwrite each other's checkpoints in megatron.args.save. "
@@ -170,9 +183,16 @@ def _placed_run(run: Run, folder: SweepFolder) -> Run:
         "--data-cache-path": "--mock-data" not in run.argv and home / "data-cache",
         "--save": "--save-interval" in run.argv and home / "checkpoints",
     }
-    extra = [w for flag, path in paths.items() if path and flag not in run.argv for w in (flag, str(path))]
+    extra = [
+        w
+        for flag, path in paths.items()
+        if path and flag not in run.argv
+        for w in (flag, str(path))
+    ]
     return dataclasses.replace(run, argv=[*run.argv, *extra])
 
 
 def _placed_start(job: Job, folder: SweepFolder) -> Job:
-    return dataclasses.replace(job, argv=[*job.argv, "--save", str(folder.start_checkpoint(job.id))])
+    return dataclasses.replace(
+        job, argv=[*job.argv, "--save", str(folder.start_checkpoint(job.id))]
+    )

@@ -34,7 +34,9 @@ _FLAG_HOMES = {
 
 def settings_of(point: Point) -> Settings:
     # A key of the user's own is fine where an interpolation reads it; otherwise it is a typo.
-    config = {k: v for k, v in point.config.items() if k in TOP_LEVEL or k not in point.interpolated}
+    config = {
+        k: v for k, v in point.config.items() if k in TOP_LEVEL or k not in point.interpolated
+    }
     for section in SECTIONS:
         if not isinstance(config.get(section), dict):
             raise UsageError(

@@ -1,7 +1,13 @@
 """What a plan holds, and what a sweep folder keeps of it. Plain data, written as JSON."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,11 @@ def mesh_fills_gpus(s: Settings, at: Layout) -> str | None:
     if at.dp is not None and at.dp * at.tp * at.pp == at.gpus:
         return None
     given = (at.dp or 1) * at.tp * at.pp
-    if s.parallel.sizes and at.gpus % given == 0 and "auto" in (*s.parallel.tp, *s.parallel.pp, *(s.parallel.dp or ())):
+    if (
+        s.parallel.sizes
+        and at.gpus % given == 0
+        and "auto" in (*s.parallel.tp, *s.parallel.pp, *(s.parallel.dp or ()))
+    ):
         return f"no dp x tp x pp from parallel.sizes={list(s.parallel.sizes)} makes gpus={at.gpus}"
     if at.dp is None:
         sizes = f"tp={at.tp} x pp={at.pp} = {given} does not divide"
@@ -119,7 +123,9 @@ def lr_decays_downwards(s: Settings) -> str | None:
 def warmup_ends_in_time(s: Settings) -> str | None:
     decay = s.megatron.args.get("lr_decay_iters") or s.train.train_iters
     if isinstance(decay, int) and s.train.lr_warmup_iters >= decay:
-        return f"lr_warmup_iters={s.train.lr_warmup_iters} must be below the schedule's {decay} steps"
+        return (
+            f"lr_warmup_iters={s.train.lr_warmup_iters} must be below the schedule's {decay} steps"
+        )
     return None
 
 

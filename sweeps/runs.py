@@ -1,20 +1,14 @@
 """Turn a valid point into a run, with an id that stands for whatever decides its result."""
 
-import hashlib
-import json
 from typing import Any
 
 from megasweep.sweeps.datasets import read_blend
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.megatron_args import Flags, run_flags, start_flags, to_argv
 from megasweep.sweeps.environment import Environment
-from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.records import Job, Run, digest
 from megasweep.sweeps.settings import Layout, Settings
 from megasweep.sweeps.trainer import find_trainer
-
-
-def digest(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _identity(settings: Settings, layout: Layout, flags: Flags) -> list[object]:
@@ -40,7 +34,9 @@ def start_job(settings: Settings, environment: Environment) -> Job:
     )
 
 
-def make_run(settings: Settings, layout: Layout, environment: Environment, start: Job | None) -> Run:
+def make_run(
+    settings: Settings, layout: Layout, environment: Environment, start: Job | None
+) -> Run:
     """The run, still without its name and its paths in the sweep folder."""
     assert layout.dp is not None
     flags = run_flags(settings, layout)
@@ -48,7 +44,9 @@ def make_run(settings: Settings, layout: Layout, environment: Environment, start
     data = settings.data.path and read_blend(settings.data.path).fingerprint
     start_id = start.id if start else None
     return Run(
-        id=digest(*_identity(settings, layout, flags), environment.public, emulated, data, start_id),
+        id=digest(
+            *_identity(settings, layout, flags), environment.public, emulated, data, start_id
+        ),
         name="",
         gpus=layout.gpus,
         device=settings.hardware.device,
@@ -79,7 +77,10 @@ def _flat_settings(settings: Settings, environment: Environment) -> dict[str, An
         "train": vars(settings.train),
         "fp8": settings.fp8.in_effect,
         "data": {"path": list(blend.argv), "digest": blend.fingerprint[:8]} if blend else {},
-        "megatron": {"path": trainer.checkout, "digest": trainer.checkout and trainer.fingerprint[:8]},
+        "megatron": {
+            "path": trainer.checkout,
+            "digest": trainer.checkout and trainer.fingerprint[:8],
+        },
         "megatron.args": settings.megatron.args,
         "env": environment.public,
     }

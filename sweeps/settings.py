@@ -134,7 +134,9 @@ class Fp8:
         if self.recipe is None:
             return {}
         settings = {key: value for key, value in vars(self).items() if key != "name"}
-        return settings if self.recipe == "delayed" else {"format": self.format, "recipe": self.recipe}
+        return (
+            settings if self.recipe == "delayed" else {"format": self.format, "recipe": self.recipe}
+        )
 
 
 @_strict

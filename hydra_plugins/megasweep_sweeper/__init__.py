@@ -20,7 +20,11 @@ class MegasweepSweeper(Sweeper):
         """`params` are read again while planning, where `sweep=` may give several sets of them."""
 
     def setup(
-        self, *, hydra_context: HydraContext, task_function: Callable[[Any], Any], config: DictConfig
+        self,
+        *,
+        hydra_context: HydraContext,
+        task_function: Callable[[Any], Any],
+        config: DictConfig,
     ) -> None:
         self._loader: Any = hydra_context.config_loader
         self._task = task_function

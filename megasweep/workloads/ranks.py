@@ -87,7 +87,9 @@ def _wait(ranks: dict[int, int]) -> int:
                 os.kill(other, signal.SIGKILL)
             for other in ranks:
                 os.waitpid(other, 0)
-            how = f"exited with {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
+            how = (
+                f"exited with {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
+            )
             print(f"megasweep: rank {rank} {how}", flush=True)
             return code if code > 0 else 128 - code
     return 0

@@ -1,0 +1,1 @@
+"""Starting jobs through submitit, and supervising them from inside."""

@@ -1,0 +1,5 @@
+import sys
+
+from megasweep.cli import main
+
+sys.exit(main())

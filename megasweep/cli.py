@@ -1,0 +1,68 @@
+"""The `megasweep` command. It imports a subcommand only to run it, so that help is instant."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from megasweep import __version__
+from megasweep.sweeps.errors import UsageError, choices
+
+_COMMANDS = {
+    "demo": "Run a small real sweep on this machine's CPU, and write its report",
+    "plan": "List a sweep's runs, and its rejected points with their reasons",
+    "run": "Run a sweep, or what is left of it, and write its report",
+    "status": "Show where each run of a sweep stands",
+    "report": "Turn sweep folders or Megatron-LM logs into one HTML file",
+    "data": "Tokenize text or JSONL into Megatron's .bin/.idx format",
+}
+_EXIT_USAGE = 2
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
+
+
+def _help() -> str:
+    commands = "\n".join(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items())
+    return (
+        "usage: megasweep COMMAND [ARGUMENTS]\n\n"
+        "Sweep Megatron-LM over parallel layouts, dtypes and FP8 recipes.\n\n"
+        f"commands:\n{commands}\n\n"
+        "`megasweep COMMAND --help` describes a command; `megasweep run --help` lists every setting."
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    try:
+        exit_code = _dispatch(command, arguments)
+        sys.stdout.flush()
+    except UsageError as error:
+        print(f"megasweep: {error}", file=sys.stderr)
+        return _EXIT_USAGE
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _EXIT_BROKEN_PIPE
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"megasweep: {where}{error.strerror or error}.", file=sys.stderr)
+        return _EXIT_USAGE
+    except KeyboardInterrupt:
+        print("megasweep: interrupted.", file=sys.stderr)
+        return _EXIT_INTERRUPTED
+    return exit_code
+
+
+def _dispatch(command: str, arguments: list[str]) -> int:
+    if command in _COMMANDS:
+        exit_code: int = import_module(f"megasweep.commands.{command}").main(arguments)
+        return exit_code
+    if command in ("-h", "--help", "help"):
+        print(_help())
+    elif command == "--version":
+        print(f"megasweep {__version__}")
+    elif command:
+        raise UsageError(f"Unknown command {command!r}. {choices(command, _COMMANDS)}")
+    else:
+        print(_help(), file=sys.stderr)
+        return _EXIT_USAGE
+    return 0

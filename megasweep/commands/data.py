@@ -1,0 +1,65 @@
+"""`megasweep data`."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from rich.progress import Progress
+
+from megasweep.analysis.formats import count
+from megasweep.corpus.documents import Corpus
+from megasweep.corpus.tokenizer import Tokenizer
+from megasweep.sweeps.datasets import dataset_prefix, write_dataset
+from megasweep.sweeps.errors import UsageError
+from megasweep.terminal import console, say
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="megasweep data",
+        description="Tokenize text into PREFIX.bin and PREFIX.idx, for data.path=PREFIX. In a "
+        ".jsonl file each line is a document; in any other, blank lines separate documents.",
+    )
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="may be gzipped")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="PREFIX",
+        help="default: the first file's path, without its ending",
+    )
+    parser.add_argument(
+        "--tokenizer",
+        default="openai-community/gpt2",
+        metavar="NAME",
+        help="a Hugging Face name or a folder (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--json-key", default="text", metavar="KEY", help="where JSONL has the text (default: text)"
+    )
+    return parser.parse_intermixed_args(arguments)
+
+
+def main(arguments: list[str]) -> int:
+    args = _parse(arguments)
+    corpus = Corpus(args.files, args.json_key)
+    default = Path(str(args.files[0]).removesuffix(".gz")).with_suffix("")
+    prefix = Path(dataset_prefix(args.output or str(default)))
+    if any(
+        Path(f"{prefix}{end}").resolve() == f.resolve()
+        for f in args.files
+        for end in (".bin", ".idx")
+    ):
+        raise UsageError(
+            f"{prefix}.bin or .idx is one of the inputs. Choose another prefix with -o."
+        )
+    tokenizer = Tokenizer(args.tokenizer)
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with Progress(console=console(stderr=True)) as progress:
+        bar = progress.add_task("Tokenizing", total=corpus.size)
+        texts = corpus.documents(lambda done: progress.update(bar, completed=done))
+        lengths = write_dataset(prefix, tokenizer.encode(texts), tokenizer.vocab_size)
+    say(
+        f"Wrote {count(len(lengths), 'document')} and {count(sum(lengths), 'token')} to {prefix}.bin"
+    )
+    say(f"Train with: data.path={shlex.quote(str(prefix))} model.vocab_size={tokenizer.vocab_size}")
+    return 0

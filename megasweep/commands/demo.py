@@ -1,0 +1,17 @@
+"""`megasweep demo`."""
+
+import argparse
+
+from megasweep.commands import run
+
+OVERRIDES = ["sweep=demo_layouts,demo_precisions", "out=outputs/demo"]
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megasweep demo",
+        description="Train a tiny GPT with real Megatron on this machine's CPU: five layouts in "
+        "fp32, then bf16 and emulated FP8.",
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as out=DIR")
+    return run.main([*OVERRIDES, *parser.parse_args(arguments).overrides])

@@ -1,0 +1,53 @@
+"""`megasweep plan`."""
+
+import argparse
+
+from megasweep.analysis.formats import count
+from megasweep.sweeps.config_files import PRIMARY
+from megasweep.sweeps.naming import rejected_name
+from megasweep.sweeps.plan import Plan, plan
+from megasweep.terminal import print_json, say
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megasweep plan",
+        description="List the runs that `megasweep run` would launch, and the points that it "
+        "would reject. Nothing is launched or written.",
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="see `run --help`")
+    parser.add_argument("--json", action="store_true", help="print JSON, with Megatron's arguments")
+    parser.add_argument("--config-dir", "-cd", help="a folder with your own configs and options")
+    parser.add_argument("--config-name", "-cn", default=PRIMARY, help="the config to start from")
+    parser.add_argument("--multirun", "-m", action="store_true", help="accepted, and not needed")
+    args = parser.parse_intermixed_args(arguments)
+    planned = plan(args.overrides, config_dir=args.config_dir, config_name=args.config_name)
+    if args.json:
+        print_json(
+            {
+                "out": str(planned.out),
+                "runs": [
+                    vars(run) | {"fp8_emulated": bool(run.emulated_fp8)} for run in planned.runs
+                ],
+                "rejected": [vars(point) for point in planned.rejected],
+            }
+        )
+    else:
+        _print_plan(planned)
+    planned.require_runs()
+    return 0
+
+
+def _print_plan(planned: Plan) -> None:
+    hardware = ", ".join(dict.fromkeys(p.hardware for p in (*planned.runs, *planned.rejected)))
+    if planned.runs:
+        say(f"{'id':12}  gpus  run")
+        say("\n".join(f"{run.id}  {run.gpus:4}  {run.name}" for run in planned.runs) + "\n")
+    if planned.rejected:
+        say("Rejected:")
+        for point in planned.rejected:
+            reasons = "".join(f"\n    {reason}" for reason in point.reasons)
+            say(f"  {rejected_name(point)} at gpus={point.gpus}{reasons}")
+        say("")
+    runs, rejected = count(len(planned.runs), "run"), count(len(planned.rejected), "rejected point")
+    say(f"{runs} and {rejected}, for hardware={hardware}.")

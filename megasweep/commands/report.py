@@ -1,0 +1,43 @@
+"""`megasweep report`."""
+
+import argparse
+from pathlib import Path
+
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.folder import SweepFolder
+from megasweep.terminal import say
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megasweep report", description="Write one offline HTML report."
+    )
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a sweep folder, a log or a folder of logs",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="default: report.html, in the sweep's folder if there is just one, or else here",
+    )
+    args = parser.parse_intermixed_args(arguments)
+    from megasweep.analysis.frames import load  # after parsing, so that --help is quick
+    from megasweep.analysis.report import write_report
+
+    paths = [path.expanduser().absolute() for path in args.paths]
+    sweep = SweepFolder(paths[0])
+    default = sweep.report_path if len(paths) == 1 and sweep.exists() else Path("report.html")
+    output = (args.output or default).expanduser().absolute()
+    results = load(*paths)
+    if output.is_dir() or str(output) in set(results.runs["source"]):
+        raise UsageError(f"-o {output} is a folder or one of the logs. Name an HTML file to write.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_report(results, output, paths[0].resolve().name if len(paths) == 1 else "Training runs")
+    say(f"Report: {output}")
+    return 0

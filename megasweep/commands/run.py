@@ -1,0 +1,55 @@
+"""`megasweep run`: the Hydra application."""
+
+import argparse
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+
+from megasweep.execution import execute
+from megasweep.sweeps.compose import elements, parse
+from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.overrides import to_hydra
+from megasweep.sweeps.plan import Plan
+
+
+def main(arguments: list[str]) -> int:
+    # Hydra's parser and engine without @hydra.main, which ends every error with exit code 1.
+    parser = get_args_parser()
+    parser.prog = "megasweep run"
+    parser.usage = "%(prog)s [FLAGS] KEY=VALUE ..."
+    args = parser.parse_intermixed_args(arguments)
+    if args.shell_completion or args.experimental_rerun:
+        raise UsageError("megasweep run has neither --shell-completion nor --experimental-rerun.")
+    loader = open_loader(args.config_dir or args.config_path)
+    app = Hydra("megasweep", loader)
+    config_name = args.config_name or PRIMARY
+    lines = [to_hydra(line) for line in args.overrides]
+    plans: list[Plan] = []
+    with config_errors():
+        if args.help or args.hydra_help or args.cfg or args.info:
+            args.overrides = _first_point(loader, lines)
+            _show(app, config_name, parser, args)
+            return 0
+        # The stock sweeper would write every override, secrets included, into multirun.yaml.
+        lines.append("hydra/sweeper=megasweep")
+        app.multirun(config_name, plans.append, lines, with_log_configuration=False)
+    return execute(plans[0])
+
+
+def _first_point(loader: ConfigLoaderImpl, lines: list[str]) -> list[str]:
+    """Hydra shows one config, so a swept key takes its first value."""
+    swept = {o.input_line: str(elements(o, 1)[0].input_line) for o in parse(loader, lines)}
+    return [swept.get(line, line) for line in lines]
+
+
+def _show(app: Hydra, name: str, parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.help:
+        app.app_help(name, parser, args)
+    elif args.hydra_help:
+        app.hydra_help(name, parser, args)
+    elif args.cfg:
+        app.show_cfg(name, args.overrides, args.cfg, args.package, args.resolve)
+    else:
+        app.show_info(args.info, name, args.overrides)
