@@ -51,7 +51,8 @@ class Launch:
 
 
 _ERROR = re.compile(
-    r"(Error|Exception)\b(:|$)|: error: |megasweep: rank |CUDA error|NCCL (error|WARN)|Watchdog caught"
+    r"(Error|Exception)\b(:|$)|: error: |megasweep: rank "
+    r"|CUDA error|NCCL (error|WARN)|Watchdog caught"
 )
 _MOST_ERRORS = 200
 

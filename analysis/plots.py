@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -14,9 +15,9 @@ from megasweep.analysis.comparison import ComparedRun, Group, grouped
 
 # Okabe and Ito's palette for colour-blind readers. Dashes keep equal curves visible.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
-_DASHES = ("-", "--", "-.", ":")
+_DASHES: Any = ("-", (0, (6, 3)), (0, (4, 2, 1, 2)), (0, (3, 4)), (0, (1, 2)))
 _MOST_IN_LEGEND = len(_COLOURS) * len(_DASHES)
-_STYLE = {
+_STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "megasweep",
     "text.parse_math": False,  # a run's name may hold a $
@@ -64,7 +65,7 @@ def _label(run: ComparedRun) -> str:
     return name.removeprefix(f"{run.row['model']}_").replace(f"_{run.variant}", "", 1)
 
 
-def _draw(run: ComparedRun, losses: Axes, differences: Axes, colour: str, dash: str) -> None:
+def _draw(run: ComparedRun, losses: Axes, differences: Axes, colour: str, dash: Any) -> None:
     for axes, curve in ((losses, run.losses), (differences, run.differences)):
         if curve is not None:
             marker = "o" if curve.count() == 1 else ""

@@ -54,7 +54,7 @@ class LocalQueue:
     observer: Observer
 
     def run(self, jobs: Sequence[Job]) -> None:
-        """Run `jobs` to their ends, each run after its start. Raises KeyboardInterrupt if stopped."""
+        """Run `jobs`, each run after its start. Raises KeyboardInterrupt if stopped."""
         self._waiting = list(jobs)
         self._active: list[_Active] = []
         self._unfinished = {job.id for job in jobs}

@@ -27,7 +27,7 @@ def _help() -> str:
         "usage: megasweep COMMAND [ARGUMENTS]\n\n"
         "Sweep Megatron-LM over parallel layouts, dtypes and FP8 recipes.\n\n"
         f"commands:\n{commands}\n\n"
-        "`megasweep COMMAND --help` describes a command; `megasweep run --help` lists every setting."
+        "`megasweep COMMAND --help` describes a command. `run --help` lists every setting."
     )
 
 

@@ -54,7 +54,8 @@ class Grid:
     def _limit(self, config_name: str) -> int:
         if "max_points" not in self._master:
             raise UsageError(
-                f"{config_name} lacks megasweep's settings. Start it with `defaults: [config, _self_]`."
+                f"{config_name} lacks megasweep's settings. "
+                "Start it with `defaults: [config, _self_]`."
             )
         limit = self._master.max_points
         if not isinstance(limit, int | float) or not 1 <= limit < 2**62:

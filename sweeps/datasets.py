@@ -89,7 +89,7 @@ def _sample(prefix: str) -> tuple[str, int]:
     token_type, expected_bytes = _read_index(index)
     if (size := tokens.stat().st_size) < max(expected_bytes, 1):
         raise UsageError(
-            f"data.path: {tokens} has {size} bytes, but its index needs {expected_bytes or 'some'}. "
+            f"data.path: {tokens} has {size} bytes, fewer than its index lists. "
             "Copy or tokenize it again."
         )
     values = np.memmap(tokens, token_type, "r", shape=size // token_type.itemsize)

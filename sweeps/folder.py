@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -102,7 +102,7 @@ class SweepFolder:
         names = {run.id: run.name for run in old.runs}
         new = named([run for run in planned.runs if run.id not in names], taken=old.runs)
         names |= {run.id: run.name for run in new}
-        runs = [Run(**vars(run) | {"name": names[run.id]}) for run in planned.runs]
+        runs = [replace(run, name=names[run.id]) for run in planned.runs]
         content = {
             "format_version": FORMAT_VERSION,
             "runs": _latest_by_id([*old.runs, *runs]),

@@ -44,7 +44,7 @@ def run_flags(settings: Settings, layout: Layout) -> Flags:
         "bf16": settings.dtype == "bf16",
         "fp16": settings.dtype == "fp16",
         **_fp8_flags(settings),
-        "tokenizer_type": "NullTokenizer",  # the data is tokens already, so only their count matters
+        "tokenizer_type": "NullTokenizer",  # the data is tokens already
         "mock_data": settings.data.path is None,
         "data_path": settings.data.path and list(read_blend(settings.data.path).argv),
         **(_CPU_FLAGS if settings.hardware.is_cpu else {"distributed_backend": "nccl"}),

@@ -130,7 +130,7 @@ class _Planner:
         self._rejected[point] = None
 
     def _start(self, settings: Settings, environment: Environment) -> Job:
-        """A start gets only the variables that all its runs share, so one bad value fails one run."""
+        """A start gets only the variables that its runs share: a bad value fails only its runs."""
         job = start_job(settings, environment)
         earlier = self._starts.get(job.id, job)
         shared = {name: value for name, value in earlier.env.items() if job.env.get(name) == value}

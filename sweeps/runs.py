@@ -3,9 +3,9 @@
 from typing import Any
 
 from megasweep.sweeps.datasets import read_blend
+from megasweep.sweeps.environment import Environment
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.megatron_args import Flags, run_flags, start_flags, to_argv
-from megasweep.sweeps.environment import Environment
 from megasweep.sweeps.records import Job, Run, digest
 from megasweep.sweeps.settings import Layout, Settings
 from megasweep.sweeps.trainer import find_trainer

@@ -7,6 +7,9 @@ defaults:
 parallel:
   sp: auto
 
+train:
+  micro_batch_size: 4
+
 hydra:
   sweeper:
     params:

@@ -4,6 +4,9 @@ defaults:
   - override /hardware: cpu
   - override /dtype: bf16
 
+train:
+  micro_batch_size: 4
+
 hydra:
   sweeper:
     params:

@@ -58,8 +58,6 @@ def main(arguments: list[str]) -> int:
         bar = progress.add_task("Tokenizing", total=corpus.size)
         texts = corpus.documents(lambda done: progress.update(bar, completed=done))
         lengths = write_dataset(prefix, tokenizer.encode(texts), tokenizer.vocab_size)
-    say(
-        f"Wrote {count(len(lengths), 'document')} and {count(sum(lengths), 'token')} to {prefix}.bin"
-    )
+    say(f"{prefix}.bin: {count(len(lengths), 'document')}, {count(sum(lengths), 'token')}")
     say(f"Train with: data.path={shlex.quote(str(prefix))} model.vocab_size={tokenizer.vocab_size}")
     return 0

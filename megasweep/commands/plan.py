@@ -39,7 +39,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _print_plan(planned: Plan) -> None:
-    hardware = ", ".join(dict.fromkeys(p.hardware for p in (*planned.runs, *planned.rejected)))
+    hardware = ", ".join(
+        sorted({r.hardware for r in planned.runs} | {p.hardware for p in planned.rejected})
+    )
     if planned.runs:
         say(f"{'id':12}  gpus  run")
         say("\n".join(f"{run.id}  {run.gpus:4}  {run.name}" for run in planned.runs) + "\n")

@@ -3,6 +3,7 @@
 Only placement changes. Megatron's model, schedules, collectives and optimizer are its own.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -28,6 +29,9 @@ def install() -> None:
     _report_one_device()
     _run_streams_in_order()
     _share_the_cpu_generator()
+    # gloo's threads spin on locks whose holders they have just preempted. This policy stops that.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -5,6 +5,7 @@ With `--ranks N` it starts its own ranks. Without, it is one rank under torchrun
 
 import argparse
 import gc
+import itertools
 import json
 import os
 import sys
@@ -20,12 +21,22 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--checkout", type=Path, help="run this Megatron-LM's pretrain_gpt.py")
     parser.add_argument("--emulate-fp8", type=json.loads, help="a recipe as JSON; CPU only")
     parser.add_argument("megatron_args", nargs="*")
-    return parser.parse_args(argv)
+    options = parser.parse_args(argv)
+    if options.emulate_fp8 and options.device != "cpu":
+        parser.error("--emulate-fp8 needs --device cpu")
+    return options
+
+
+def _uses_null_tokenizer(arguments: list[str]) -> bool:
+    return ("--tokenizer-type", "NullTokenizer") in itertools.pairwise(arguments)
 
 
 def _import_megatron(options: argparse.Namespace) -> None:
     if options.checkout:
         sys.path.insert(0, str(options.checkout))
+    elif _uses_null_tokenizer(options.megatron_args):
+        # Megatron would spend two seconds a rank importing it, for tokenizers that are not in use.
+        sys.modules["transformers"] = None  # type: ignore[assignment]
     gc.disable()  # importing makes many objects and no garbage
     if options.device == "cpu":
         from . import cpu_device

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
+
+.PHONY: install demo test lint format benchmark
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[cpu,dev]"
+	@# Only for its recipe classes. Megatron cannot be imported beside a TE without kernels.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade \
+		--target $(VENV)/te-recipes transformer-engine
+	$(BIN)/python -c "from megasweep.launchers.wheel import provide_wheel; provide_wheel(print)"
+	touch $@
+
+demo: install
+	$(BIN)/megasweep demo
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+benchmark: install
+	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.launching
