@@ -12,6 +12,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from megasweep.sweeps import rules
 from megasweep.sweeps.compose import Grid, grids
 from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
+from megasweep.sweeps.datasets import read_blend
 from megasweep.sweeps.environment import Environment, EnvironmentReader
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.folder import SweepFolder
@@ -55,6 +56,8 @@ def plan(
 
 def plan_with(loader: ConfigLoaderImpl, config_name: str, lines: Sequence[str]) -> Plan:
     """Plan overrides that are in Hydra's grammar."""
+    for files_read_once_a_plan in (read_blend, find_trainer):
+        files_read_once_a_plan.cache_clear()
     with config_errors():
         parts = grids(loader, config_name, lines)
         _refuse_too_many(parts)

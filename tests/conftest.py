@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.helpers")
+
+from tests.helpers import megasweep  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+LAYOUTS = ["model=gpt_tiny", "hardware=cpu", "dtype=fp32", "impl=local"]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def layouts_sweep(tmp_path_factory):
+    """Five real runs and their start. Tests that add runs to it work on a copy."""
+    out = tmp_path_factory.mktemp("layouts") / 'it\'s a "sweep" $HOME $(touch x), 100%j'
+    command = ["run", *LAYOUTS, "gpus=1,2", "parallel.sp=auto", f"out={out}"]
+    return out, command, megasweep(*command, cwd=out.parent)

@@ -1,0 +1,92 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from megasweep.launchers.wheel import provide_wheel
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+MEGASWEEP = [sys.executable, "-P", "-m", "megasweep"]
+
+
+def megasweep(*arguments, expect=0, env=None, cwd=None, program=MEGASWEEP):
+    """Run the command in a process of its own, as a user would."""
+    result = subprocess.run(
+        [*program, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        timeout=900,
+    )
+    assert result.returncode == expect, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def statuses(folder):
+    return json.loads(megasweep("status", folder, "--json").stdout)["runs"]
+
+
+def megatron_env():
+    wheel = provide_wheel(print)
+    extra = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": "1"}
+    return os.environ | extra | ({"PYTHONPATH": str(wheel)} if wheel else {})
+
+
+def ask(program, question, env):
+    """Give one of tests/programs some JSON, and return the JSON on its last line."""
+    result = subprocess.run(
+        [sys.executable, PROGRAMS / program],
+        input=json.dumps(question),
+        capture_output=True,
+        text=True,
+        env=env,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def losses(results):
+    """A column of losses for each run, by name."""
+    steps = results.steps.merge(results.runs[["run_id", "name"]])
+    return steps.pivot(index="iteration", columns="name", values="loss")
+
+
+def flag(run, name):
+    return run.argv[run.argv.index(name) + 1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def iteration_line(iteration, loss, ms=100.0, *, of=4, skipped=0, nan=0, stamp="10:00:00"):
+    """A step in the format of Megatron's training_log. A loss of None leaves the field out."""
+    loss_field = "" if loss is None else f" lm loss: {loss:.6E} |"
+    return (
+        f" [2026-01-05 {stamp}] iteration {iteration:8d}/{of:8d} | consumed samples: {8:12d} |"
+        f" elapsed time per iteration (ms): {ms:.1f} | learning rate: 1.000000E-03 |"
+        f" global batch size:     8 |{loss_field} loss scale: 1.0 | grad norm: 1.250 |"
+        f" number of skipped iterations: {skipped:3d} | number of nan iterations: {nan:3d} |\n"
+    )
+
+
+def arguments_dump(**arguments):
+    lines = "".join(
+        f"  {key} {'.' * (48 - len(key))} {value}\n" for key, value in arguments.items()
+    )
+    return f"{'-' * 24} arguments {'-' * 24}\n{lines}{'-' * 20} end of arguments {'-' * 21}\n"

@@ -1,0 +1,93 @@
+import json
+import shutil
+import subprocess
+import threading
+
+import pytest
+
+import megasweep
+from megasweep.sweeps.attempts import Process, Record, Status, new_attempt
+from megasweep.sweeps.folder import Manifest, SweepFolder
+from megasweep.sweeps.plan import plan
+from tests.helpers import ROOT
+
+SAMPLE = ROOT / "tests/data/sweep-v1"
+
+
+def add(folder, *overrides):
+    planned = plan(["hardware=cpu", *overrides])
+    return folder.add(Manifest(runs=planned.runs, starts=planned.starts, rejected=planned.rejected))
+
+
+def test_format_1_opens_whole():
+    results = megasweep.load(SAMPLE)
+    assert results.runs[["tp", "status", "last_iteration"]].fillna(0).to_numpy().tolist() == [
+        [1, "completed", 3],
+        [1, "bad_args", 0],
+        [2, "completed", 3],
+        [2, "bad_args", 0],
+    ]
+    assert results.steps["loss"].round(5).tolist() == [
+        5.5669,
+        5.42818,
+        5.33009,
+        5.5669,
+        5.42818,
+        5.33009,
+    ]
+    assert [point.tp for point in results.rejected] == [3]
+    assert all(source.startswith(str(SAMPLE)) for source in results.runs["source"])
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path / "new")
+    manifest = tmp_path / "new/sweep.json"
+    manifest.write_text(text := json.dumps({"format_version": 2}))
+    with pytest.raises(megasweep.UsageError, match="Upgrade megasweep"):
+        add(SweepFolder(tmp_path / "new"))
+    assert manifest.read_text() == text
+
+
+@pytest.mark.parametrize("text", ["", '{"format_ver', "[]", '{"format_version": 1}'])
+def test_a_damaged_manifest_is_explained(tmp_path, text):
+    (tmp_path / "sweep.json").write_text(text)
+    with pytest.raises(megasweep.UsageError, match="damaged"):
+        megasweep.load(tmp_path)
+
+
+def test_later_commands_add_runs_and_keep_the_names(tmp_path):
+    folder = SweepFolder(tmp_path)
+    add(folder)
+    add(folder, "train.lr=0.5")
+    add(folder, "train.lr=0.5,0.001")
+    stem = "gpt_tiny_dp1_tp1_pp1_fp32_local"
+    assert [run.name for run in folder.read().runs] == [stem, f"{stem}_lr-0.5"]
+
+
+def test_a_run_whose_supervisor_is_gone_is_not_running(tmp_path):
+    attempt, me = new_attempt(tmp_path), Process.current()
+    with subprocess.Popen(["true"]) as gone:
+        gone.wait()
+    for supervisor, status in [
+        (me, Status.RUNNING),
+        (Process(me.host, gone.pid, me.started), Status.TRUNCATED),
+        (Process(me.host, me.pid, me.started - 100), Status.TRUNCATED),  # the pid was reused
+        (Process("another-host", gone.pid, 0), Status.RUNNING),
+    ]:
+        attempt.write(Record(status=Status.RUNNING, supervisor=supervisor))
+        assert attempt.read().status == status
+
+
+def test_a_second_command_waits_for_the_first(tmp_path):
+    folder, waiting, events = SweepFolder(tmp_path), threading.Event(), []
+
+    def second():
+        with folder.locked(waiting.set):
+            events.append("second")
+
+    with folder.locked(lambda: events.append("waited")):
+        (thread := threading.Thread(target=second)).start()
+        assert waiting.wait(30)
+        events.append("first")
+    thread.join()
+    assert events == ["first", "second"]

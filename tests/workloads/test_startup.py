@@ -1,0 +1,66 @@
+import subprocess
+import sys
+
+import pytest
+
+from megasweep.workloads import fixes
+from tests.helpers import megatron_env
+
+
+def python(code, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=120, **options
+    )
+
+
+def test_fusions_are_switched_off_only_where_their_kernels_are_missing(monkeypatch):
+    monkeypatch.setattr(fixes, "_installed", lambda module: True)
+    assert fixes.without_missing_kernels(["--bf16"]) == ["--bf16"]
+    monkeypatch.setattr(fixes, "_installed", lambda module: module != "scaled_masked_softmax_cuda")
+    assert fixes.without_missing_kernels(["--bf16"]) == ["--bf16", "--no-masked-softmax-fusion"]
+
+
+def test_a_gpu_rank_loads_no_emulation_and_nothing_of_the_login_node():
+    result = python(
+        "import sys; from megasweep.workloads import pretrain\n"
+        "pretrain._import_megatron(pretrain._parse(['--device', 'cuda']))\n"
+        "import megasweep.workloads.gpt, torch\n"
+        "print(torch.cuda.is_available.__module__, *sys.modules)",
+        env=megatron_env(),
+    )
+    owner, *modules = result.stdout.splitlines()[-1].split()
+    assert owner == "torch.cuda"
+    assert {name for name in modules if name.startswith("megasweep.")} == {
+        f"megasweep.workloads{end}"
+        for end in ("", ".pretrain", ".ranks", ".fixes", ".dataset_helpers", ".gpt")
+    }
+    assert not {"hydra", "pandas"} & set(modules)
+
+
+def test_ranks_meet_on_loopback_only():
+    result = python(
+        "import psutil, torch, torch.distributed as d; from megasweep.workloads import ranks\n"
+        "def main():\n"
+        "    d.init_process_group('gloo'); total = torch.ones(1); d.all_reduce(total)\n"
+        "    sockets = psutil.Process().net_connections()\n"
+        "    bound = {s.laddr.ip for s in sockets if s.status == 'LISTEN'}\n"
+        "    d.barrier(); print(f'{total.item()} {bound}\\n', end='')\n"
+        "assert ranks.run_ranks(2, main) == 0"
+    )
+    assert result.stdout.splitlines() == ["2.0 {'127.0.0.1'}"] * 2, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("failure", "code", "message"),
+    [
+        ("sys.exit(3)", 3, "exited with 3"),
+        ("os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL"),
+    ],
+)
+def test_one_failed_rank_ends_the_others(failure, code, message):
+    result = python(
+        "import os, sys, time; from megasweep.workloads import ranks\n"
+        f"def main(): {failure} if os.environ['RANK'] == '1' else time.sleep(600)\n"
+        "sys.exit(ranks.run_ranks(3, main))"
+    )
+    assert (result.returncode, result.stdout) == (code, f"megasweep: rank 1 {message}\n")
