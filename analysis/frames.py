@@ -117,7 +117,7 @@ def _sweep(folder: SweepFolder) -> Iterator[tuple[Row, Launch]]:
             "source": state.log and str(state.log),
             "status": str(state.status),
             "cause": state.record.cause,
-            "fp8_emulated": run.emulated_fp8 is not None,
+            "fp8_emulated": run.emulated_recipe is not None,
         }
         yield row, read_log(state.log)[-1] if state.log else Launch()
 

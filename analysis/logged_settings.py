@@ -21,7 +21,7 @@ _IMPLS = {"transformer_engine": "te", "local": "local"}
 def logged_settings(launch: Launch) -> dict[str, Any]:
     """What the log does not say stays None."""
     arguments = launch.arguments
-    emulated = launch.trainer.get("emulated_fp8")
+    emulated = launch.trainer.get("emulated_recipe")
     impl = _IMPLS.get(arguments.get("transformer_impl", ""))
     settings = {
         f"{section}.{key}": _value(arguments[key])

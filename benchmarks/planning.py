@@ -51,9 +51,7 @@ def main() -> int:
     for name, overrides in SWEEPS.items():
         ours, stock = time_plan(overrides), time_compose(overrides)
         ratios.append(stock / ours)
-        print(
-            f"{name:15} plan {ours:5.2f} s, hydra.compose {stock:4.0f} s: {ratios[-1]:.0f} times faster"
-        )
+        print(f"{name:15} plan {ours:5.2f} s, hydra.compose {stock:4.0f} s: {ratios[-1]:.0f}x")
     print(f"target: {TARGET} times faster")
     return int(min(ratios) < TARGET)
 

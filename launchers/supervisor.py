@@ -89,7 +89,8 @@ class _Supervisor:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
             copier.finish()
-            return process.wait(), stop
+            exit_code = process.wait()
+            return exit_code, stop or (self._reason_to_stop() if exit_code else None)
 
     def _reason_to_stop(self) -> Outcome | None:
         task = self._task

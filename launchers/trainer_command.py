@@ -13,13 +13,13 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.records import Job, Run
 
 
-def rank_arguments(job: Job) -> list[str]:
+def rank_arguments(job: Job, *extra: str) -> list[str]:
     """What follows `python` or `torchrun` to be one rank of the job."""
-    options = ["--device", job.device]
+    options = [*extra, "--device", job.device]
     if job.checkout:
         options += ["--checkout", job.checkout]
-    if isinstance(job, Run) and job.emulated_fp8:
-        options += ["--emulate-fp8", json.dumps(job.emulated_fp8)]
+    if isinstance(job, Run) and job.emulated_recipe:
+        options += ["--emulate-fp8", json.dumps(job.emulated_recipe)]
     return ["-m", "megasweep.workloads.pretrain", *options, "--", *job.argv]
 
 
@@ -50,10 +50,9 @@ class TrainerCommand:
         self_contained = all(j.checkout and Path(j.checkout, "megatron").is_dir() for j in jobs)
         return cls(None if self_contained else provide_wheel(say))
 
-    def command(self, job: Job) -> list[str]:
-        module, options = rank_arguments(job)[:2], rank_arguments(job)[2:]
+    def command(self, job: Job, *options: str) -> list[str]:
         # -P: files in the user's folder must not shadow what the ranks import.
-        return [sys.executable, "-P", *module, "--ranks", str(job.gpus), *options]
+        return [sys.executable, "-P", *rank_arguments(job, "--ranks", str(job.gpus), *options)]
 
     def env(self, job: Job) -> dict[str, str]:
         """What is added to the inherited environment."""

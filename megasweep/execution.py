@@ -6,6 +6,7 @@ from megasweep.analysis.formats import count, number
 from megasweep.launchers.devices import Devices, check_machine, usable_gpus
 from megasweep.launchers.local import LocalQueue
 from megasweep.launchers.trainer_command import TrainerCommand
+from megasweep.launchers.warm import warmed
 from megasweep.progress import SweepProgress
 from megasweep.sweeps.attempts import Status
 from megasweep.sweeps.folder import Manifest, SweepFolder
@@ -27,8 +28,8 @@ def execute(plan: Plan) -> int:
         to_run = sum(isinstance(job, Run) for job in missing)
         say(_intention(plan, to_run))
         if missing:
-            devices, commands = _prepare(plan, missing)
-            with SweepProgress(to_run) as progress:
+            devices, trainer = _prepare(plan, missing)
+            with warmed(trainer, missing) as commands, SweepProgress(to_run) as progress:
                 queue = LocalQueue(
                     folder=folder,
                     settings=plan.launcher,

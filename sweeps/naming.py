@@ -47,7 +47,7 @@ def named(runs: Sequence[Run], taken: Iterable[Run] = ()) -> list[Run]:
 
 
 def _stem(run: Run) -> str:
-    variant = variant_name(run.dtype, run.impl, run.fp8, run.emulated_fp8)
+    variant = variant_name(run.dtype, run.impl, run.fp8, run.emulated_recipe)
     layout = layout_name(run.dp, run.tp, run.pp, run.sp)
     return _safe(f"{run.model}_{layout}_{variant}")
 

@@ -35,7 +35,7 @@ class Run(Job):
     dtype: str
     fp8: str
     impl: str
-    emulated_fp8: dict[str, Any] | None  # the recipe, where a CPU emulates it
+    emulated_recipe: dict[str, Any] | None  # the recipe, where a CPU emulates it
     start: str | None  # the id of the job that makes its starting checkpoint
     settings: dict[str, Any]  # everything else that decides the result, by config key
 

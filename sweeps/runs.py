@@ -63,7 +63,7 @@ def make_run(
         dtype=settings.dtype,
         fp8=settings.fp8.name if settings.fp8.recipe else "none",
         impl=settings.impl,
-        emulated_fp8=emulated,
+        emulated_recipe=emulated,
         start=start_id,
         settings=_flat_settings(settings, environment),
     )

@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
             {
                 "out": str(planned.out),
                 "runs": [
-                    vars(run) | {"fp8_emulated": bool(run.emulated_fp8)} for run in planned.runs
+                    vars(run) | {"fp8_emulated": bool(run.emulated_recipe)} for run in planned.runs
                 ],
                 "rejected": [vars(point) for point in planned.rejected],
             }

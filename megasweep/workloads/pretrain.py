@@ -8,10 +8,11 @@ import gc
 import itertools
 import json
 import os
+import socket
 import sys
 from pathlib import Path
 
-from . import fixes, ranks
+from . import fixes, ranks, warm_start
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -20,6 +21,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--checkout", type=Path, help="run this Megatron-LM's pretrain_gpt.py")
     parser.add_argument("--emulate-fp8", type=json.loads, help="a recipe as JSON; CPU only")
+    parser.add_argument("--serve", type=int, metavar="FD", help="only import, for --warm clients")
+    parser.add_argument("--warm", metavar="SOCKET", help="start from this server's import")
     parser.add_argument("megatron_args", nargs="*")
     options = parser.parse_args(argv)
     if options.emulate_fp8 and options.device != "cpu":
@@ -48,10 +51,6 @@ def _import_megatron(options: argparse.Namespace) -> None:
         fixes.import_megatron()
     gc.freeze()
     gc.enable()
-    if options.emulate_fp8:
-        from . import fp8_emulation, fp8_scaling
-
-        fp8_emulation.install(fp8_scaling.Recipe(**options.emulate_fp8))
 
 
 def _announce(options: argparse.Namespace) -> None:
@@ -61,7 +60,7 @@ def _announce(options: argparse.Namespace) -> None:
 
     facts = {
         "device": options.device,
-        "emulated_fp8": options.emulate_fp8,
+        "emulated_recipe": options.emulate_fp8,
         "megatron": __version__,
         "torch": torch.__version__,
     }
@@ -71,6 +70,10 @@ def _announce(options: argparse.Namespace) -> None:
 def _train(options: argparse.Namespace) -> None:
     if options.device != "cpu":
         _import_megatron(options)  # after the fork: CUDA does not survive one
+    if options.emulate_fp8:
+        from . import fp8_emulation, fp8_scaling
+
+        fp8_emulation.install(fp8_scaling.Recipe(**options.emulate_fp8))
     if os.environ.get("RANK", "0") == "0":
         _announce(options)
     arguments = fixes.without_missing_kernels(options.megatron_args)
@@ -87,17 +90,26 @@ def _train(options: argparse.Namespace) -> None:
         gpt.main()
 
 
+def _run(options: argparse.Namespace) -> int:
+    if options.ranks is None:
+        _train(options)
+        return 0
+    return ranks.run_ranks(options.ranks, lambda: _train(options))
+
+
 def main() -> int:
     options = _parse(sys.argv[1:])
     # One write a line keeps the ranks' lines whole in their shared pipe.
     sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    if options.ranks is not None:
+        ranks.die_with_parent()
+    if options.warm and (code := warm_start.delegate(options.warm, sys.argv[1:])) is not None:
+        return code
     if options.device == "cpu":
         _import_megatron(options)
-    if options.ranks is None:
-        _train(options)
-        return 0
-    ranks.die_with_parent()
-    return ranks.run_ranks(options.ranks, lambda: _train(options))
+    if options.serve is not None:
+        warm_start.serve(socket.socket(fileno=options.serve), lambda argv: _run(_parse(argv)))
+    return _run(options)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ Forking lets CPU ranks share one import of Megatron, which takes longer than a s
 """
 
 import atexit
+import contextlib
 import ctypes
+import functools
 import os
 import signal
 import socket
@@ -40,18 +42,28 @@ def run_ranks(count: int, main: Callable[[], None]) -> int:
         ranks = {}
         for rank in range(count):
             if (pid := os.fork()) == 0:
-                _be_rank(rank, listener, main)
+                run_and_exit(functools.partial(_be_rank, rank, listener, main))
             ranks[pid] = rank
     return _wait(ranks)
 
 
-def _be_rank(rank: int, listener: socket.socket, main: Callable[[], None]) -> NoReturn:
+def _be_rank(rank: int, listener: socket.socket, main: Callable[[], None]) -> None:
+    die_with_parent()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    _store = _serve_rendezvous(listener) if rank == 0 else None  # serves while referenced
+    listener.close()
+    try:
+        main()
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    atexit._run_exitfuncs()  # TensorBoard and W&B flush their last steps here
+
+
+def run_and_exit(main: Callable[[], None]) -> NoReturn:
+    """End a forked process as the interpreter would, without returning into its parent's code."""
     code = 1
     try:
-        die_with_parent()
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-        _store = _serve_rendezvous(listener) if rank == 0 else None  # serves while referenced
-        listener.close()
         main()
         code = 0
     except SystemExit as stop:
@@ -61,10 +73,9 @@ def _be_rank(rank: int, listener: socket.socket, main: Callable[[], None]) -> No
     except BaseException:
         sys.stderr.write(traceback.format_exc())
     finally:
-        if code == 0:
-            atexit._run_exitfuncs()  # TensorBoard and W&B flush their last steps here
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
         os._exit(code)
 
 

@@ -231,3 +231,12 @@ def test_gpt_126m_learns_real_text(tmp_path):
     assert (results.runs["val_loss"] < curves.iloc[0].min() - 1).all()
     assert (curves.iloc[-1] < curves.iloc[0] - 1).all()
     assert (curves.max(axis=1) - curves.min(axis=1) < 1e-4).all()
+
+
+def test_a_checkout_that_cannot_be_imported_shows_its_error_in_each_log(tmp_path):
+    write(tmp_path / "broken/pretrain_gpt.py", "")
+    write(tmp_path / "broken/megatron/__init__.py", "import nothing_here")
+    megasweep("run", *SHORT, "train.seed=1,2", "megatron.path=broken", "out=o", expect=1)
+    assert [run["cause"] for run in statuses("o")] == [
+        "ModuleNotFoundError: No module named 'nothing_here'"
+    ] * 2

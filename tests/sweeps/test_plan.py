@@ -99,10 +99,10 @@ def test_defaults_follow_the_hardware():
 
 def test_fp8_is_emulated_and_labelled_on_a_cpu_only():
     cpu, gpu = plan(["hardware=cpu,h100", "fp8=e4m3", "fp8.margin=2"]).runs
-    assert cpu.emulated_fp8["margin"] == 2
+    assert cpu.emulated_recipe["margin"] == 2
     assert "emulated" in cpu.name
     assert not any("fp8" in word for word in cpu.argv if word.startswith("--"))
-    assert (gpu.emulated_fp8, flag(gpu, "--fp8-margin")) == (None, "2")
+    assert (gpu.emulated_recipe, flag(gpu, "--fp8-margin")) == (None, "2")
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_amaxes_are_shared_by_tp_and_dp_ranks_but_not_across_stages(tmp_path):
             "train.eval_iters=1",
         ]
     ).runs
-    job = {"gpus": 8, "argv": run.argv, "recipe": run.emulated_fp8, "out": str(tmp_path)}
+    job = {"gpus": 8, "argv": run.argv, "recipe": run.emulated_recipe, "out": str(tmp_path)}
     ranks = ask("fp8_ranks.py", job, megatron_env())
     assert ranks[:4] == [ranks[0]] * 4
     assert ranks[4:] == [ranks[4]] * 4

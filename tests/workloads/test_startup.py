@@ -32,7 +32,7 @@ def test_a_gpu_rank_loads_no_emulation_and_nothing_of_the_login_node():
     assert owner == "torch.cuda"
     assert {name for name in modules if name.startswith("megasweep.")} == {
         f"megasweep.workloads{end}"
-        for end in ("", ".pretrain", ".ranks", ".fixes", ".dataset_helpers", ".gpt")
+        for end in ("", ".pretrain", ".ranks", ".warm_start", ".fixes", ".dataset_helpers", ".gpt")
     }
     assert not {"hydra", "pandas"} & set(modules)
 
@@ -64,3 +64,17 @@ def test_one_failed_rank_ends_the_others(failure, code, message):
         "sys.exit(ranks.run_ranks(3, main))"
     )
     assert (result.returncode, result.stdout) == (code, f"megasweep: rank 1 {message}\n")
+
+
+def test_a_warm_job_has_its_clients_arguments_environment_output_and_exit_code(tmp_path):
+    result = python(
+        "import os, socket, sys; from megasweep.workloads import ranks, warm_start\n"
+        "assert warm_start.delegate('socket', []) is None\n"
+        "listener = socket.create_server('socket', family=socket.AF_UNIX)\n"
+        "def job(argv): print(argv, os.environ['WHO']); return 7\n"
+        "if os.fork() == 0:\n"
+        "    ranks.die_with_parent(); os.dup2(2, 1); warm_start.serve(listener, job)\n"
+        "os.environ['WHO'] = 'client'\n"
+        "sys.exit(warm_start.delegate('socket', ['a b']))"
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (7, "['a b'] client\n", "")

@@ -1,0 +1,3 @@
+compute_capability: 8.9
+memory_gb: 48
+gpu_name: L40S

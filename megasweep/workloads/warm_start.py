@@ -1,0 +1,74 @@
+"""Let the CPU jobs of a sweep share one import of Megatron, which takes longer than a small run.
+
+A server imports it, then forks for each client. The fork takes over the client's arguments,
+environment and output, and ends when the client does, so the client stands for the job.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+from .ranks import die_with_parent, run_and_exit
+
+_OUTPUTS = (1, 2)
+_ACCEPTED = b"+"
+_POLL_S = 0.02
+
+
+def delegate(address: str, argv: list[str]) -> int | None:
+    """Run `argv` in the server. Returns the exit code, or None if the server never took it."""
+    request = {"argv": argv, "env": dict(os.environ), "cwd": os.getcwd()}  # noqa: PTH109
+    with socket.socket(socket.AF_UNIX) as server:
+        try:
+            server.connect(address)
+            socket.send_fds(server, [b" "], _OUTPUTS)
+            server.sendall(json.dumps(request).encode() + b"\n")
+            if server.recv(1) != _ACCEPTED:
+                return None
+        except OSError:
+            return None
+        code = server.recv(1)
+        return code[0] if code else 128 + signal.SIGKILL
+
+
+def serve(listener: socket.socket, main: Callable[[list[str]], int]) -> None:
+    """Fork a watcher for each client, until this process is killed."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # watchers need no waiting for
+    while True:
+        client, _ = listener.accept()
+        with client:
+            if os.fork() == 0:
+                listener.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                run_and_exit(lambda: _watch(client, main))  # noqa: B023
+
+
+def _watch(client: socket.socket, main: Callable[[list[str]], int]) -> None:
+    """It outlives a killed server, so that the job's processes are always cleared away."""
+    _, outputs, _, _ = socket.recv_fds(client, 1, len(_OUTPUTS))
+    with client.makefile("rb") as lines:
+        request = json.loads(lines.readline())
+    for theirs, ours in zip(outputs, _OUTPUTS, strict=True):
+        os.dup2(theirs, ours)
+        os.close(theirs)
+    os.chdir(request["cwd"])
+    os.environ.update(request["env"])
+    client.sendall(_ACCEPTED)
+    if (job := os.fork()) == 0:
+        client.close()
+        die_with_parent()
+        os.setpgid(0, 0)
+        run_and_exit(lambda: sys.exit(main(request["argv"])))
+    os.setpgid(job, job)  # here too, in case the job is ended before it gets that far
+    while not os.waitid(os.P_PID, job, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if select.select([client], [], [], _POLL_S)[0]:  # it sends nothing more, so it has ended
+            break
+    os.killpg(job, signal.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
+    with contextlib.suppress(OSError):
+        client.sendall(bytes([code if code >= 0 else 128 - code]))
