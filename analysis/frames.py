@@ -13,9 +13,11 @@ import pandas as pd
 from megasweep.analysis.logged_settings import logged_settings
 from megasweep.analysis.megatron_log import Launch, Step, read_log
 from megasweep.analysis.outcomes import judge
+from megasweep.sweeps.attempts import Attempt, attempts_in
 from megasweep.sweeps.errors import UsageError
-from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.folder import Manifest, SweepFolder
 from megasweep.sweeps.records import Rejected, digest
+from megasweep.sweeps.states import survey
 
 RUN_COLUMNS = {
     "run_id": "str",
@@ -44,6 +46,9 @@ RUN_COLUMNS = {
     "device": "object",
     "start": "object",
     "cause": "object",
+    "attempts": "Int64",
+    "hosts": "object",
+    "versions": "object",
     "settings": "object",
 }
 STEP_COLUMNS = {
@@ -75,13 +80,18 @@ def load(*paths: str | os.PathLike[str]) -> Results:
     rejected: dict[Rejected, None] = {}
     for source in dict.fromkeys(source for path in paths for source in _sources(Path(path))):
         if isinstance(source, SweepFolder):
-            rejected |= dict.fromkeys(source.read().rejected)
-        for row, launch in _sweep(source) if isinstance(source, SweepFolder) else _log(source):
+            manifest = source.read()
+            rejected |= dict.fromkeys(manifest.rejected)
+            found = _sweep(source, manifest)
+        else:
+            found = _log(source)
+        for row, launches in found:
             if row["run_id"] in runs:  # the same run in two sweeps
                 row["run_id"] += f"-{len(runs)}"
-            runs[row["run_id"]] = row | _measurements(row, launch)
+            runs[row["run_id"]] = row | _measurements(row, launches)
             steps += [
                 (row["run_id"], s.iteration, s.loss, s.step_ms, s.grad_norm, s.lr)
+                for launch in launches
                 for s in launch.steps
             ]
     if not runs:
@@ -109,20 +119,42 @@ def _sources(path: Path) -> Iterator[SweepFolder | Path]:
                 yield from _sources(child)
 
 
-def _sweep(folder: SweepFolder) -> Iterator[tuple[Row, Launch]]:
-    for run in folder.read().runs:
-        state = folder.state(run)
+def _sweep(folder: SweepFolder, manifest: Manifest) -> Iterator[tuple[Row, list[Launch]]]:
+    states = survey(folder, manifest).states
+    for run in manifest.runs:
+        state = states[run.id]
         row = vars(run) | {
             "run_id": run.id,
             "source": state.log and str(state.log),
             "status": str(state.status),
             "cause": state.record.cause,
             "fp8_emulated": run.emulated_recipe is not None,
+            "attempts": state.attempt.number if state.attempt else 0,
+            "hosts": state.record.hosts,
+            "versions": state.record.versions,
         }
-        yield row, read_log(state.log)[-1] if state.log else Launch()
+        yield row, _joined(attempts_in(folder.home(run)) if state.attempt else [])
 
 
-def _log(path: Path) -> Iterator[tuple[Row, Launch]]:
+def _joined(attempts: list[Attempt]) -> list[Launch]:
+    """The latest attempt, after those steps of earlier ones that its checkpoint holds."""
+    launches: list[Launch] = []
+    for attempt in reversed(attempts):
+        launch = read_log(attempt.log)[-1] if attempt.log.exists() else Launch()
+        if launches:
+            kept_up_to = launches[0].resumed_at
+            if not launch.steps or launch.steps[0].iteration > kept_up_to:
+                continue
+            launch.steps = [step for step in launch.steps if step.iteration <= kept_up_to]
+        elif not launch.steps and not launch.resumed_at and attempt.read().batch:
+            continue  # a requeued job that has not got going has replaced nothing yet
+        launches.insert(0, launch)
+        if not launch.resumed_at:
+            break
+    return launches or [Launch()]
+
+
+def _log(path: Path) -> Iterator[tuple[Row, list[Launch]]]:
     launches = [launch for launch in read_log(path) if launch.steps or launch.arguments]
     for number, launch in enumerate(launches, 1):
         outcome = judge(launch)
@@ -133,7 +165,7 @@ def _log(path: Path) -> Iterator[tuple[Row, Launch]]:
             "status": str(outcome.status),
             "cause": outcome.cause,
         }
-        yield row, launch
+        yield row, [launch]
 
 
 def steady_step_times(steps: list[Step]) -> list[float]:
@@ -142,19 +174,21 @@ def steady_step_times(steps: list[Step]) -> list[float]:
     return [step.step_ms for step in steps[warm_up:] if not math.isnan(step.step_ms)]
 
 
-def _measurements(row: Row, launch: Launch) -> Row:
-    times = steady_step_times(launch.steps)
+def _measurements(row: Row, launches: list[Launch]) -> Row:
+    times = [ms for launch in launches for ms in steady_step_times(launch.steps)]
+    last = next((launch.steps[-1] for launch in reversed(launches) if launch.steps), None)
+    peaks = [launch.peak_memory_mb for launch in launches if launch.peak_memory_mb > 0]
     median = statistics.median(times) if times else None
     batch = row["settings"].get("train.global_batch_size")
     sequence = row["settings"].get("model.seq_length")
     known = batch and sequence and median and row["gpus"]
     return {
-        "last_iteration": launch.last_iteration,
-        "final_loss": launch.steps[-1].loss if launch.steps else None,
-        "val_loss": launch.val_loss,
-        "val_ppl": launch.val_ppl,
+        "last_iteration": last and last.iteration,
+        "final_loss": last and last.loss,
+        "val_loss": launches[-1].val_loss,
+        "val_ppl": launches[-1].val_ppl,
         "step_ms_median": median,
         "step_ms_mean": statistics.fmean(times) if times else None,
         "tokens_per_s_per_gpu": 1000 * batch * sequence / median / row["gpus"] if known else None,
-        "peak_memory_mb": launch.peak_memory_mb,
+        "peak_memory_mb": max(peaks, default=None),
     }

@@ -41,6 +41,7 @@ def logged_settings(launch: Launch) -> dict[str, Any]:
         else _fp8(arguments, impl),
         "fp8_emulated": bool(emulated),
         "device": launch.trainer.get("device"),
+        "versions": launch.versions,
         "settings": settings,
     }
 

@@ -14,6 +14,7 @@ _FIELD = re.compile(r" ([^|:]{1,60}): +([-+]?(?:[\d.]+(?:[eE][-+]?\d+)?|nan|inf|
 _VALIDATION = re.compile(
     r"validation loss at ([^|]{1,80})\| lm loss value: (\S+) \| lm loss PPL: (\S+) \|"
 )
+_RESUMED = re.compile(r"successfully loaded checkpoint from .* at iteration (\d+)")
 _PEAK_MEMORY = re.compile(r"\| max allocated: (\d+(?:\.\d+)?)")
 _ARGUMENT = re.compile(r"  (\w+) \.* (.*)")
 _ARGUMENTS_BEGIN = "- arguments -"
@@ -40,10 +41,16 @@ class Launch:
     trainer: dict[str, Any] = field(default_factory=dict)  # megasweep's own line, if it is there
     steps: list[Step] = field(default_factory=list)
     train_iters: int | None = None
+    resumed_at: int = 0  # the iteration of the checkpoint that it loaded
     val_loss: float = math.nan
     val_ppl: float = math.nan
     peak_memory_mb: float = math.nan
     errors: list[str] = field(default_factory=list)  # the lines that may explain a failure
+
+    @property
+    def versions(self) -> dict[str, str]:
+        about_the_run = ("device", "emulated_recipe")
+        return {k: str(v) for k, v in self.trainer.items() if v and k not in about_the_run}
 
     @property
     def last_iteration(self) -> int | None:
@@ -52,7 +59,7 @@ class Launch:
 
 _ERROR = re.compile(
     r"(Error|Exception)\b(:|$)|: error: |megasweep: rank "
-    r"|CUDA error|NCCL (error|WARN)|Watchdog caught"
+    r"|CUDA error|NCCL (error|WARN)|Watchdog caught|CANCELLED AT"
 )
 _MOST_ERRORS = 200
 
@@ -68,15 +75,31 @@ def read_log(path: Path) -> list[Launch]:
     return reader.launches
 
 
-def latest_iteration(path: Path) -> tuple[int, int] | None:
-    """The last iteration logged and the total, from the end of a growing log."""
+def tail(path: Path, size: int = _TAIL_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-            found = _ITERATION.findall(file.read().decode(errors="replace"))
+            file.seek(max(0, path.stat().st_size - size))
+            return file.read().decode(errors="replace")
     except OSError:
-        return None
-    return (int(found[-1][1]), int(found[-1][2])) if found else None
+        return ""
+
+
+def read_tail(path: Path, most_steps: int = 5) -> Launch:
+    """The last few steps of a log, which may be long and still growing."""
+    launch = Launch()
+    for size in (_TAIL_BYTES, 64 * _TAIL_BYTES):  # tracebacks or evaluation may have buried them
+        lines = [line for line in tail(path, size).splitlines() if "iteration " in line]
+        for line in [line for line in lines if _ITERATION.search(line)][-most_steps:]:
+            _read_progress(launch, line)
+        if launch.steps:
+            break
+    _separate_second_step(launch)
+    return launch
+
+
+def logged_iteration(text: str) -> int | None:
+    found = _ITERATION.findall(text)
+    return int(found[-1][1]) if found else None
 
 
 class _Reader:
@@ -120,6 +143,8 @@ def _read_progress(launch: Launch, line: str) -> None:
         _read_step(launch, head, dict(_FIELD.findall(line, head.end())))
     if "validation loss" in line and (found := _VALIDATION.search(line)) and "test" not in found[1]:
         launch.val_loss, launch.val_ppl = _number(found[2]), _number(found[3])
+    if "loaded checkpoint" in line and (resumed := _RESUMED.search(line)):
+        launch.resumed_at = int(resumed[1])
     for peak in map(float, _PEAK_MEMORY.findall(line)):
         if peak > 0 and not peak <= launch.peak_memory_mb:  # a CPU reads 0, which is unknown
             launch.peak_memory_mb = peak

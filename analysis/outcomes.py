@@ -2,21 +2,25 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
-from megasweep.analysis.megatron_log import Launch, read_log
+from megasweep.analysis.megatron_log import Launch
 from megasweep.sweeps.attempts import Status
 
 # In order of precedence. Each can be followed by errors of the later kinds on other ranks.
 _CAUSES = {
-    Status.OOM: re.compile(r"out of memory|can't allocate memory|\bMemoryError|bad_alloc", re.I),
+    Status.OOM: re.compile(
+        r"out of memory|can't allocate memory|\bMemoryError|bad_alloc|oom.kill", re.I
+    ),
     Status.NAN: re.compile(r"found (NaN|Inf)|Unexpected result (nan|-?inf)"),
-    Status.BAD_ARGS: re.compile(r": error: "),
+    Status.BAD_ARGS: re.compile(r": error: (unrecognized|argument|the following argu|ambiguous)"),
+    Status.TIMEOUT: re.compile(r"CANCELLED AT .* DUE TO TIME LIMIT"),
+    Status.NODE_FAILURE: re.compile(r"DUE TO NODE FAILURE|error: Node failure on"),
+    Status.PREEMPTED: re.compile(r"CANCELLED AT .* DUE TO (PREEMPTION|JOB REQUEUE)"),
 }
 _COMMUNICATION = re.compile(
     r"NCCL|Watchdog caught|Dist(Backend|Network|Store)Error|Connection (closed|reset) by|gloo/"
 )
-_FROM_LAUNCHER = re.compile(r"megasweep: rank |ChildFailedError")
+_FROM_LAUNCHER = re.compile(r"megasweep: rank |ChildFailedError|^(srun|slurmstepd\S*): ")
 _KILLED = re.compile(r"megasweep: rank \d+ was killed")
 _LONGEST_CAUSE = 300
 
@@ -25,10 +29,6 @@ _LONGEST_CAUSE = 300
 class Outcome:
     status: Status
     cause: str | None = None
-
-
-def judge_log(path: Path, exit_code: int) -> Outcome:
-    return judge(read_log(path)[-1], exit_code)
 
 
 def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
@@ -50,7 +50,9 @@ def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
 def _reached_the_end(launch: Launch, *, trust_exit: bool) -> bool:
     interval = launch.arguments.get("log_interval", "1")
     unlogged = int(interval) - 1 if trust_exit and interval.isdecimal() else 0
-    return bool(launch.steps) and launch.steps[-1].iteration + unlogged >= (launch.train_iters or 0)
+    total = launch.train_iters or launch.arguments.get("train_iters", "")
+    reached = launch.last_iteration or launch.resumed_at
+    return str(total).isdecimal() and reached > 0 and reached + unlogged >= int(total)
 
 
 def _failure(launch: Launch) -> Outcome | None:
@@ -67,7 +69,16 @@ def _failure(launch: Launch) -> Outcome | None:
         return _because(Status.FAILED, line)
     if own:
         return _because(Status.NCCL if "nccl" in own[0].lower() else Status.FAILED, own[0])
-    return _because(Status.FAILED, launch.errors[0]) if launch.errors else None
+    if not launch.errors:
+        return None
+    cancelled = "CANCELLED AT" in launch.errors[0]
+    return _because(Status.CANCELLED if cancelled else Status.FAILED, launch.errors[0])
+
+
+def only_lost_contact(outcome: Outcome) -> bool:
+    """Whether no rank gave a cause of its own, as when a node dies."""
+    symptom = _COMMUNICATION.search(outcome.cause or "")
+    return outcome.status in (Status.NCCL, Status.FAILED) and symptom is not None
 
 
 def _because(status: Status, line: str) -> Outcome:

@@ -12,7 +12,9 @@ import tempfile
 import time
 
 from megasweep.commands.demo import OVERRIDES
-from megasweep.launchers.trainer_command import TrainerCommand, rank_arguments
+from megasweep.launchers.frozen_code import freeze_code
+from megasweep.launchers.trainer_command import TrainerCommand
+from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import plan
 
 TARGET, ROUNDS = 0.7, 3
@@ -31,13 +33,15 @@ def time_demo(out: str) -> float:
 
 def time_loop(out: str) -> float:
     planned = plan([*OVERRIDES, f"out={out}"])
+    folder = SweepFolder(planned.out)
     jobs = [*planned.starts, *planned.runs]
-    trainer = TrainerCommand.prepare(jobs, print)
+    trainer = TrainerCommand.prepare(folder, planned.launcher, jobs, print)
+    freeze_code(folder)
     lines = []
     for job in jobs:
         variables = [f"{name}={value}" for name, value in trainer.env(job).items()]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-        ranks = [f"--nproc-per-node={job.gpus}", *rank_arguments(job)]
+        ranks = [f"--nproc-per-node={job.gpus}", *trainer.rank_arguments(job)]
         lines.append(shlex.join(["env", "GLOO_SOCKET_IFNAME=lo", *variables, *torchrun, *ranks]))
     return timed(["sh", "-ec", "\n".join(lines)])
 

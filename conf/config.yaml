@@ -18,6 +18,7 @@ dtype: auto # bf16, and fp32 on a CPU
 impl: auto # te, and local on a CPU
 parity: auto # one starting checkpoint for all layouts; auto is true below a billion parameters
 out: null # the sweep folder; by default outputs/MODEL-HASH, where HASH stands for the runs
+image: null # a container image; see launcher.container
 max_points: 100000
 
 parallel: # each takes a value, a list or auto
@@ -78,9 +79,35 @@ hardware:
 
 launcher:
   name: local
+  max_parallel: null # the most runs at once
+  timeout_min: null # for each run
+  hang_factor: null # a run has hung after this many step times without progress,
+  hang_min: 5 # but never in under these minutes,
+  startup_min: 30 # nor in under these while it starts, evaluates or saves
+  container: none # what runs an image: none, apptainer or pyxis
+  mounts: [] # PATH or HOST:INSIDE[:ro], besides the sweep folder, the data and the checkout
+  python: null # the ranks' interpreter; megasweep's own, or python3 in an image
+  # Only for launcher=local:
   devices: null # the GPUs to use; by default every visible one
-  max_parallel: null # as many runs as the devices allow
-  timeout_min: null
+  # Only for launcher=slurm:
+  partition: null
+  account: null
+  qos: null
+  constraint: null
+  exclude: null
+  gpus_per_node: null # the partition's most; on hardware=cpu, the ranks on a node
+  gpu_request: gres # or gpus-per-node, or none
+  gpu_type: null
+  cpus_per_gpu: 4
+  setup: [] # shell lines that precede each job
+  sbatch: {} # any other option, such as mem: 0
+  srun: [] # any other option, such as --mpi=pmix
+  report_sbatch: {} # what differs for the small job that writes the report
+  max_requeues: 2
+  stop_after_failures: 3 # cancel the rest when this many first runs die of one set-up error
+  single_allocation: false
+  wait: false
+  dry_run: false
 
 megatron:
   path: null # a Megatron-LM checkout; by default the built-in trainer

@@ -14,11 +14,13 @@ from typing import Any, Protocol
 import submitit
 
 from megasweep.launchers.devices import Devices
-from megasweep.launchers.supervisor import STOP_SIGNALS, Task, supervise
+from megasweep.launchers.supervisor import STOP_SIGNALS, Task, supervise_locally
+from megasweep.launchers.watchdog import patience_for
 from megasweep.sweeps.attempts import Attempt, Process, Record, Status, new_attempt, now
 from megasweep.sweeps.folder import State, SweepFolder
 from megasweep.sweeps.records import Job, Run
 from megasweep.sweeps.settings import Launcher
+from megasweep.sweeps.states import start_failure
 
 _POLL_S = 0.05
 # The supervisor keeps the time limit. submitit's default would end every job after 2 minutes.
@@ -57,6 +59,7 @@ class LocalQueue:
         """Run `jobs`, each run after its start. Raises KeyboardInterrupt if stopped."""
         self._waiting = list(jobs)
         self._active: list[_Active] = []
+        self._before = {job.id: self.folder.state(job).attempt for job in jobs}
         self._unfinished = {job.id for job in jobs}
         with _stop_requests() as requests, self._submitit_folder() as submitit_folder:
             try:
@@ -87,6 +90,10 @@ class LocalQueue:
             blocked = isinstance(job, Run) and job.start in self._unfinished
             if full or blocked or (gpus := self.devices.lend(job)) is None:
                 still_waiting.append(job)
+            elif (state := self.folder.state(job)).attempt != self._before[job.id]:
+                self.devices.take_back(job)  # `megasweep cancel` has been here
+                self._unfinished.discard(job.id)
+                self.observer.ended(job, state)
             else:
                 self._launch(job, gpus, submitit_folder)
         self._waiting = still_waiting
@@ -97,21 +104,20 @@ class LocalQueue:
         if not isinstance(job, Run):
             shutil.rmtree(self.folder.start_checkpoint(job.id), ignore_errors=True)
         attempt = new_attempt(self.folder.home(job))
-        timeout_min = self.settings.timeout_min
         task = Task(
-            attempt=attempt,
             command=self.commands.command(job),
             env=self.commands.env(job) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)},
             secret_env=job.secret_env,
-            timeout_s=timeout_min and 60 * timeout_min,
-            owner=Process.current(),
+            patience=patience_for(job, self.settings),
         )
         executor = submitit.LocalExecutor(submitit_folder)
         executor.update_parameters(timeout_min=_NO_TIME_LIMIT_MIN, stderr_to_stdout=True)
         # Without a safe path, submitit's processes would import from the user's folder.
         inherited = {name: self.secrets[name] for name in job.secret_env} | {"PYTHONSAFEPATH": "1"}
         with _environment(inherited), _deaf_children():
-            self._active.append(_Active(job, attempt, executor.submit(supervise, task)))
+            limits = Process.current(), self.settings.timeout_min
+            handle = executor.submit(supervise_locally, task, attempt, *limits)
+            self._active.append(_Active(job, attempt, handle))
         self.observer.started(job, attempt)
 
     def _collect(self) -> bool:
@@ -120,7 +126,7 @@ class LocalQueue:
         for active in ended:
             self._active.remove(active)
             self.devices.take_back(active.job)
-            if active.attempt.read().status in (Status.PENDING, Status.RUNNING):
+            if not active.attempt.read().status.has_ended:
                 cause = f"its supervisor did not start; see {active.handle.paths.stdout}"
                 active.attempt.write(Record(status=Status.FAILED, cause=cause, ended_at=now()))
             self._finish(active.job, State(active.attempt, active.attempt.read()))
@@ -149,7 +155,7 @@ class LocalQueue:
 
 def _fail_with_start(folder: SweepFolder, run: Run, start: State) -> State:
     attempt = new_attempt(folder.home(run))
-    cause = f"its starting checkpoint could not be made: {start.record.cause}"
+    cause = start_failure(start.record)
     attempt.log.write_text(f"megasweep: not started, because {cause}\nSee {start.log}\n")
     record = Record(status=start.status, cause=cause, ended_at=now())
     attempt.write(record)

@@ -1,137 +1,173 @@
-"""What submitit runs: it starts one attempt's command, keeps its log and records its outcome."""
+"""What runs inside each job: it starts one attempt, keeps its log and records its outcome."""
 
 import contextlib
 import dataclasses
 import os
-import select
 import signal
+import socket
 import subprocess
 import time
 from dataclasses import dataclass
-from typing import IO
 
-from megasweep.analysis.outcomes import Outcome, judge_log
+from megasweep.analysis.megatron_log import Launch, read_log
+from megasweep.analysis.outcomes import Outcome, judge
+from megasweep.launchers.log_copier import LogCopier
+from megasweep.launchers.watchdog import Patience, Watchdog
 from megasweep.sweeps.attempts import Attempt, Process, Record, Status, now
-from megasweep.sweeps.secrets import hide, secret_values
+from megasweep.sweeps.secrets import HIDDEN, looks_secret, secret_values
 
-_POLL_S = 0.1
-_LONGEST_LINE = 2**20
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_POLL_S = 0.1
+_GRACE_S = 2  # for srun to pass the end on to other nodes; well inside Slurm's KillWait
+# Inherited variables that can change a result or its speed.
+_RECORDED = (
+    "CUBLAS_",
+    "CUDA_",
+    "CUDNN_",
+    "FI_",
+    "GLOO_",
+    "NCCL_",
+    "NVTE_",
+    "PYTORCH_",
+    "TORCH_",
+    "UCX_",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
     """This is pickled into the sweep folder, so it holds no secret."""
 
-    attempt: Attempt
     command: list[str]
     env: dict[str, str]
     secret_env: list[str]
-    timeout_s: float | None
-    owner: Process | None  # the attempt is cancelled when this process ends
+    patience: Patience | None
 
 
-def supervise(task: Task) -> None:
-    record = Record(
-        status=Status.RUNNING,
-        started_at=now(),
-        supervisor=Process.current(),
-        command=task.command,
-        env=task.env,
-    )
-    task.attempt.write(record)
-    try:
-        exit_code, stop = _Supervisor(task).run()
-        outcome = stop or judge_log(task.attempt.log, exit_code)
-    except OSError as error:  # a full disk, or a command that cannot start
-        exit_code, outcome = None, Outcome(Status.FAILED, f"the supervisor failed: {error}")
-    task.attempt.write(
-        dataclasses.replace(
-            record, status=outcome.status, cause=outcome.cause, exit_code=exit_code, ended_at=now()
-        )
-    )
+class Surroundings:
+    """What a supervisor knows about where it runs. These are the answers on the user's machine."""
 
-
-class _Supervisor:
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, owner: Process | None = None, timeout_min: float | None = None) -> None:
+        self._owner, self._timeout_min = owner, timeout_min
         self._started = time.monotonic()
-        self._signalled = False
-        self._secrets = secret_values(os.environ, task.secret_env)
+        self.signalled = False
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
                 signal.signal(number, self._note_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def _note_signal(self, *_: object) -> None:
-        self._signalled = True
+        self.signalled = True
 
-    def run(self) -> tuple[int, Outcome | None]:
-        """The command's exit code, and the outcome if it was the supervisor that ended it."""
-        with (
-            self._task.attempt.log.open("ab", buffering=0) as log,
-            subprocess.Popen(
-                self._task.command,
-                env=os.environ | self._task.env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            ) as process,
-        ):
-            assert process.stdout is not None
-            copier = _Copier(process.stdout, log, self._secrets)
-            stop = None
-            try:
-                while process.poll() is None and not (stop := self._reason_to_stop()):
-                    copier.copy(wait_s=_POLL_S)
-            finally:  # the whole group: ranks leave data loaders and checkpoint helpers behind
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            copier.finish()
-            exit_code = process.wait()
-            return exit_code, stop or (self._reason_to_stop() if exit_code else None)
+    def opening_record(self) -> Record:
+        return Record(
+            status=Status.RUNNING, supervisor=Process.current(), hosts=socket.gethostname()
+        )
 
-    def _reason_to_stop(self) -> Outcome | None:
-        task = self._task
-        if self._signalled or task.attempt.cancel_request.exists():
+    def reason_to_stop(self) -> Outcome | None:
+        if self.signalled:
             return Outcome(Status.CANCELLED, "interrupted")
-        if task.owner and task.owner.has_ended():
+        if self._owner and self._owner.has_ended():
             return Outcome(Status.CANCELLED, "the command that launched it was killed")
-        if task.timeout_s and time.monotonic() - self._started > task.timeout_s:
-            return Outcome(Status.TIMEOUT, f"it ran past timeout_min={task.timeout_s / 60:g}")
+        if self._timeout_min and time.monotonic() - self._started > 60 * self._timeout_min:
+            return Outcome(Status.TIMEOUT, f"it ran past timeout_min={self._timeout_min:g}")
         return None
 
+    def review(self, outcome: Outcome) -> Outcome:
+        return outcome
 
-class _Copier:
-    """Copies output to the log in whole lines, so that a secret is never split and missed."""
+    def will_retry(self, status: Status) -> bool:
+        return False
 
-    def __init__(self, source: IO[bytes], log: IO[bytes], secrets: list[str]) -> None:
-        self._source, self._log, self._secrets = source.fileno(), log, secrets
-        self._unfinished = b""
-        self._open = True
 
-    def copy(self, wait_s: float) -> bool:
-        """Whether there was output within `wait_s`."""
-        if not self._open:
-            time.sleep(wait_s / 10)
-            return False
-        if not select.select([self._source], [], [], wait_s)[0]:
-            return False
-        chunk = os.read(self._source, 2**16)
-        self._open = bool(chunk)
-        text = self._unfinished + chunk
-        end = len(text) if len(text) > _LONGEST_LINE else text.rfind(b"\n") + 1
-        self._write(text[:end])
-        self._unfinished = text[end:]
-        return self._open
+def supervise_locally(
+    task: Task, attempt: Attempt, owner: Process, timeout_min: float | None
+) -> None:
+    supervise(task, attempt, Surroundings(owner, timeout_min))
 
-    def finish(self) -> None:
-        """The end of the output also means that every process which held the pipe is gone."""
-        deadline = time.monotonic() + 30
-        while self.copy(wait_s=5) and time.monotonic() < deadline:
-            pass
-        self._write(self._unfinished)
 
-    def _write(self, output: bytes) -> None:
-        self._log.write(os.fsencode(hide(os.fsdecode(output), self._secrets)))
+def supervise(task: Task, attempt: Attempt, surroundings: Surroundings) -> Record:
+    inherited = {
+        name: HIDDEN if name in task.secret_env or looks_secret(name, value) else value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_RECORDED)
+    }
+    record = dataclasses.replace(
+        surroundings.opening_record(),
+        started_at=now(),
+        command=task.command,
+        env=inherited | task.env,
+    )
+    attempt.write(record)
+    exit_code, launch = None, Launch()
+    try:
+        exit_code, stop = _run(task, attempt, surroundings)
+        launch = read_log(attempt.log)[-1]
+        outcome = surroundings.review(_first_cause(judge(launch, exit_code), stop))
+    except OSError as error:  # a full disk, or a command that cannot start
+        outcome = Outcome(Status.FAILED, f"the supervisor failed: {error}")
+    record = dataclasses.replace(
+        record,
+        status=outcome.status,
+        cause=outcome.cause,
+        exit_code=exit_code,
+        ended_at=now(),
+        versions=launch.versions,
+        last_iteration=launch.last_iteration,
+        will_retry=surroundings.will_retry(outcome.status),
+    )
+    attempt.write(record)
+    return record
+
+
+def _first_cause(logged: Outcome, stop: Outcome | None) -> Outcome:
+    """One rank's failure often leaves the others hanging, and is a result that no retry changes."""
+    if stop is None or logged.status == Status.COMPLETED:
+        return logged
+    is_result = logged.status in (Status.OOM, Status.NAN, Status.BAD_ARGS)
+    return logged if is_result and stop.status != Status.CANCELLED else stop
+
+
+def _run(task: Task, attempt: Attempt, surroundings: Surroundings) -> tuple[int, Outcome | None]:
+    """The command's exit code, and the reason if it was the supervisor that ended it."""
+    watchdog = Watchdog(task.patience) if task.patience else None
+
+    def reason_to_stop() -> Outcome | None:
+        if attempt.cancel_request.exists():
+            return Outcome(Status.CANCELLED, "interrupted")
+        if watchdog and (complaint := watchdog.complaint()):
+            return Outcome(Status.HUNG, complaint)
+        return surroundings.reason_to_stop()
+
+    with (
+        attempt.log.open("ab", buffering=0) as log,
+        subprocess.Popen(
+            task.command,
+            env=os.environ | task.env | {"MEGASWEEP_ATTEMPT": str(attempt.folder)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        ) as process,
+    ):
+        assert process.stdout is not None
+        copier = LogCopier(process.stdout, log, secret_values(os.environ, task.secret_env))
+        stop = None
+        try:
+            while process.poll() is None and not (stop := reason_to_stop()):
+                if (output := copier.copy(wait_s=_POLL_S)) and watchdog:
+                    watchdog.see(output)
+        finally:
+            _end_group(process)
+        copier.finish()
+        return process.returncode, stop or (reason_to_stop() if process.returncode else None)
+
+
+def _end_group(process: "subprocess.Popen[bytes]") -> None:
+    """The whole group: ranks leave data loaders and checkpoint helpers behind."""
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_GRACE_S)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

@@ -1,26 +1,20 @@
-"""The command and the environment that start a job's ranks."""
+"""The command and the environment that start a job's ranks on one node."""
 
 import importlib.util
 import json
-import os
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megasweep.launchers import containers
+from megasweep.launchers.frozen_code import frozen_code
 from megasweep.launchers.wheel import cache_folder, provide_wheel
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.records import Job, Run
-
-
-def rank_arguments(job: Job, *extra: str) -> list[str]:
-    """What follows `python` or `torchrun` to be one rank of the job."""
-    options = [*extra, "--device", job.device]
-    if job.checkout:
-        options += ["--checkout", job.checkout]
-    if isinstance(job, Run) and job.emulated_recipe:
-        options += ["--emulate-fp8", json.dumps(job.emulated_recipe)]
-    return ["-m", "megasweep.workloads.pretrain", *options, "--", *job.argv]
+from megasweep.sweeps.settings import Launcher
 
 
 def threads_per_rank(job: Job) -> int:
@@ -31,33 +25,78 @@ def threads_per_rank(job: Job) -> int:
 
 @dataclass(frozen=True)
 class TrainerCommand:
+    folder: SweepFolder
+    launcher: Launcher
     wheel: Path | None
 
     @classmethod
-    def prepare(cls, jobs: Sequence[Job], say: Callable[[str], None]) -> "TrainerCommand":
-        """Check that this Python can train `jobs`, before anything is launched."""
-        if importlib.util.find_spec("torch") is None:
-            raise UsageError(
-                "Training needs PyTorch. In megasweep's source folder, run "
-                '`pip install ".[cpu]"`, or `pip install ".[te]"` for Transformer Engine.'
-            )
-        uses_te = any(isinstance(job, Run) and job.impl == "te" for job in jobs)
-        if uses_te and importlib.util.find_spec("transformer_engine") is None:
-            raise UsageError(
-                "impl=te needs Transformer Engine. Set impl=local, or in megasweep's source "
-                'folder run `pip install --no-build-isolation ".[te]"`.'
-            )
-        self_contained = all(j.checkout and Path(j.checkout, "megatron").is_dir() for j in jobs)
-        return cls(None if self_contained else provide_wheel(say))
+    def prepare(
+        cls,
+        folder: SweepFolder,
+        launcher: Launcher,
+        jobs: Sequence[Job],
+        say: Callable[[str], None],
+    ) -> "TrainerCommand":
+        """Check what can be checked before anything is launched, and fetch Megatron if need be."""
+        with_our_python = [] if launcher.python else [job for job in jobs if not job.image]
+        if launcher.name == "local":
+            _check_this_python(with_our_python)
+            if any(job.image for job in jobs) and not shutil.which("apptainer"):
+                raise UsageError("launcher.container=apptainer, but apptainer is not on the PATH.")
+        if len(with_our_python) < len(jobs):
+            cache_folder().mkdir(parents=True, exist_ok=True)  # it is mounted
+        checkouts = {job.checkout for job in jobs}
+        if all(c and (Path(c, "megatron").is_dir() or not Path(c).exists()) for c in checkouts):
+            return cls(folder, launcher, None)
+        return cls(folder, launcher, provide_wheel(say, portable=len(with_our_python) < len(jobs)))
+
+    def rank_arguments(self, job: Job, *extra: str) -> list[str]:
+        """What follows `python` to be one rank of the job."""
+        options = [*extra, "--device", job.device]
+        if self.wheel:
+            options += ["--wheel", str(self.wheel)]
+        if job.checkout:
+            options += ["--checkout", job.checkout]
+        if isinstance(job, Run) and job.emulated_recipe:
+            options += ["--emulate-fp8", json.dumps(job.emulated_recipe)]
+        return [str(frozen_code(self.folder)), *options, "--", *job.argv]
 
     def command(self, job: Job, *options: str) -> list[str]:
-        # -P: files in the user's folder must not shadow what the ranks import.
-        return [sys.executable, "-P", *rank_arguments(job, "--ranks", str(job.gpus), *options)]
+        python = self.launcher.python or ("python3" if job.image else sys.executable)
+        command = [python, *self.rank_arguments(job, "--ranks", str(job.gpus), *options)]
+        if not job.image:
+            return command
+        # An image's own variables would win over inherited ones.
+        command = ["env", *(f"{name}={value}" for name, value in self.env(job).items()), *command]
+        if self.launcher.container == "apptainer":
+            return [
+                *containers.apptainer_prefix(job, self._mounts(job), self.folder.root),
+                *command,
+            ]
+        return command
+
+    def srun_options(self, job: Job) -> list[str]:
+        if job.image and self.launcher.container == "pyxis":
+            return containers.pyxis_options(job, self._mounts(job), self.folder.root)
+        return []
+
+    def _mounts(self, job: Job) -> list[str]:
+        return containers.mounts_for(job, self.launcher, [self.folder.root, cache_folder()])
 
     def env(self, job: Job) -> dict[str, str]:
         """What is added to the inherited environment."""
-        env = {"OMP_NUM_THREADS": "1", "MEGASWEEP_CACHE": str(cache_folder()), **job.env}
-        if self.wheel:
-            given = job.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.wheel), given]))
-        return env
+        return {"OMP_NUM_THREADS": "1", "MEGASWEEP_CACHE": str(cache_folder()), **job.env}
+
+
+def _check_this_python(jobs: Sequence[Job]) -> None:
+    if jobs and importlib.util.find_spec("torch") is None:
+        raise UsageError(
+            "Training needs PyTorch. In megasweep's source folder, run "
+            '`pip install ".[cpu]"`, or `pip install ".[te]"` for Transformer Engine.'
+        )
+    uses_te = any(isinstance(job, Run) and job.impl == "te" for job in jobs)
+    if uses_te and importlib.util.find_spec("transformer_engine") is None:
+        raise UsageError(
+            "impl=te needs Transformer Engine. Set impl=local, or in megasweep's source "
+            'folder run `pip install --no-build-isolation ".[te]"`.'
+        )

@@ -17,7 +17,13 @@ _LONGEST_SOCKET_PATH = 100
 
 def _import_of(job: Job) -> tuple[object, ...]:
     """Whatever can change what importing Megatron does."""
-    return job.device, job.checkout, "NullTokenizer" in job.argv, *sorted(job.env.items())
+    return (
+        job.device,
+        job.checkout,
+        job.image,
+        "NullTokenizer" in job.argv,
+        *sorted(job.env.items()),
+    )
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class _WarmCommand(TrainerCommand):
 @contextmanager
 def warmed(trainer: TrainerCommand, jobs: Sequence[Job]) -> Iterator[TrainerCommand]:
     """Serve the import that most jobs share. The others, and all if it fails, import their own."""
-    shares = Counter(_import_of(job) for job in jobs if job.device == "cpu")
+    shares = Counter(_import_of(job) for job in jobs if job.device == "cpu" and not job.image)
     imported, users = shares.most_common(1)[0] if shares else ((), 0)
     with tempfile.TemporaryDirectory(prefix="megasweep-") as private:
         address = f"{private}/warm"
@@ -52,7 +58,7 @@ def warmed(trainer: TrainerCommand, jobs: Sequence[Job]) -> Iterator[TrainerComm
                 start_new_session=True,
             )
         try:
-            yield _WarmCommand(trainer.wheel, address, imported)
+            yield _WarmCommand(trainer.folder, trainer.launcher, trainer.wheel, address, imported)
         finally:
             server.kill()
             server.wait()

@@ -28,10 +28,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megasweep")
 
 
-def provide_wheel(say: Callable[[str], None]) -> Path | None:
-    """The folder to put on the ranks' path, or None when the right version is installed."""
+def provide_wheel(say: Callable[[str], None], *, portable: bool = False) -> Path | None:
+    """The folder to put on the ranks' path, or None when the right version is installed.
+
+    `portable` asks for a folder in any case, for ranks that run another Python.
+    """
     try:
-        if importlib.metadata.version("megatron-core") == WHEEL_VERSION:
+        if not portable and importlib.metadata.version("megatron-core") == WHEEL_VERSION:
             return None
     except importlib.metadata.PackageNotFoundError:
         pass
@@ -41,7 +44,7 @@ def provide_wheel(say: Callable[[str], None]) -> Path | None:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.parent / "fetch.lock"):
                 if not folder.is_dir():
-                    say(f"{_REQUIREMENT} is not installed. Fetching it once, into {folder}")
+                    say(f"{_REQUIREMENT} is needed. Fetching it once, into {folder}")
                     _fetch(folder)
         except OSError as error:
             raise UsageError(

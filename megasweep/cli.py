@@ -11,8 +11,12 @@ from megasweep.sweeps.errors import UsageError, choices
 _COMMANDS = {
     "demo": "Run a small real sweep on this machine's CPU, and write its report",
     "plan": "List a sweep's runs, and its rejected points with their reasons",
-    "run": "Run a sweep, or what is left of it, and write its report",
+    "run": "Run a sweep, or what is left of it, here or on Slurm",
     "status": "Show where each run of a sweep stands",
+    "wait": "Wait for a sweep, then show its results",
+    "logs": "Print or follow a run's log",
+    "cancel": "Cancel a sweep, or some of its runs",
+    "doctor": "Check a cluster or this machine before spending hours on it",
     "report": "Turn sweep folders or Megatron-LM logs into one HTML file",
     "data": "Tokenize text or JSONL into Megatron's .bin/.idx format",
 }

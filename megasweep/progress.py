@@ -6,7 +6,7 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from megasweep.analysis.megatron_log import latest_iteration
+from megasweep.analysis.megatron_log import read_tail
 from megasweep.sweeps.attempts import Attempt
 from megasweep.sweeps.folder import State
 from megasweep.sweeps.records import Job, Run
@@ -84,8 +84,9 @@ class SweepProgress:
         self._refreshed = time.monotonic()
         remind = not self._console.is_terminal and self._refreshed - self._spoke > _QUIET_S
         for job, attempt, bar, _ in self._active.values():
-            if reached := latest_iteration(attempt.log):
-                step, steps = reached
+            launch = read_tail(attempt.log)
+            if step := launch.last_iteration:
+                steps = launch.train_iters
                 self._bars.update(bar, completed=step, total=steps, step=f"step {step}/{steps}")
                 if remind:
                     self._say(f"  step {step}/{steps} of {job.name}")

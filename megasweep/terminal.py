@@ -4,9 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 _UNWRAPPED = 10_000
 
@@ -26,16 +24,13 @@ def print_json(content: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column whose title starts with `>` is set to the right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for title in columns:
-        if title.startswith(">"):
-            table.add_column(title[1:], justify="right")
-        else:
-            table.add_column(title, overflow="fold")
-    for row in rows:
-        table.add_row(*("" if cell is None else str(cell) for cell in row))
-    output = console()
-    with output.capture() as captured:
-        output.print(table)
-    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    """A column whose title starts with `>` is set to the right. Rich's tables are too slow."""
+    titles = [title.lstrip(">") for title in columns]
+    cells = [titles, *(["" if cell is None else str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pads = [str.rjust if title.startswith(">") else str.ljust for title in columns]
+    lines = (
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
+        for row in cells
+    )
+    say("\n".join(line.rstrip() for line in lines))

@@ -30,6 +30,10 @@ class Status(StrEnum):
     CANCELLED = "cancelled"
     FAILED = "failed"
 
+    @property
+    def has_ended(self) -> bool:
+        return self not in (Status.PENDING, Status.RUNNING)
+
 
 @dataclass(frozen=True)
 class Process:
@@ -71,6 +75,12 @@ class Record:
     supervisor: Process | None = None
     command: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    hosts: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    last_iteration: int | None = None
+    batch: str | None = None  # the Slurm submission that it belongs to
+    slurm_job: str | None = None
+    will_retry: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,16 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: object) -> None:
-    write_atomically(path, json.dumps(content, indent=1) + "\n")
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """A line for each field, and for each record in a list. Indenting is much slower."""
+
+    def field(value: object) -> str:
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
+        return json.dumps(value)
+
+    fields = ",\n".join(f" {json.dumps(key)}: {field(value)}" for key, value in content.items())
+    write_atomically(path, f"{{\n{fields}\n}}\n")
 
 
 def read_json(path: Path) -> Any:

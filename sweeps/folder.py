@@ -1,11 +1,10 @@
 """The sweep folder, which is all the state that there is. docs/sweep-folder.md has its format."""
 
+import fcntl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from megasweep.sweeps.attempts import Attempt, Record, Status, attempts_in
 from megasweep.sweeps.errors import UsageError
@@ -29,6 +28,7 @@ class State:
 
     attempt: Attempt | None
     record: Record
+    slurm_job: str | None = None  # while Slurm has it queued or running
 
     @property
     def status(self) -> Status:
@@ -61,15 +61,15 @@ class SweepFolder:
         return self.root / "starts" / start_id / "checkpoint"
 
     def state(self, job: Job) -> State:
+        """By its own files alone. `states.survey` also asks Slurm."""
         attempts = attempts_in(self.home(job))
         if not attempts:
             return State(None, Record(status=Status.PENDING))
         return State(attempts[-1], attempts[-1].read())
 
-    def has_start(self, start: Job) -> bool:
-        """People delete checkpoints to free the disk, so a completed job is not enough."""
-        tracker = self.start_checkpoint(start.id) / "latest_checkpointed_iteration.txt"
-        return self.state(start).status == Status.COMPLETED and tracker.exists()
+    def has_start(self, start_id: str) -> bool:
+        """Megatron writes this file last. People delete checkpoints, so a status is not enough."""
+        return (self.start_checkpoint(start_id) / "latest_checkpointed_iteration.txt").exists()
 
     def read(self) -> Manifest:
         if not self.exists():
@@ -96,8 +96,8 @@ class SweepFolder:
                 "command, which lists the runs again and keeps the completed ones."
             ) from None
 
-    def add(self, planned: Manifest) -> list[Run]:
-        """Add a plan to what is here, and return its runs under the names that they have here."""
+    def add(self, planned: Manifest) -> Manifest:
+        """Add a plan to what is here, and return it with the names that its runs have here."""
         old = self.read() if self.exists() else Manifest(runs=[], starts=[], rejected=[])
         names = {run.id: run.name for run in old.runs}
         new = named([run for run in planned.runs if run.id not in names], taken=old.runs)
@@ -112,27 +112,47 @@ class SweepFolder:
             ],
         }
         write_json(self.manifest_path, content)
-        return runs
+        return replace(planned, runs=runs)
 
     @contextmanager
-    def locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Create the folder, and be the only command that launches from it."""
-        lock = FileLock(self.root / ".lock")
+    def locked(self, on_wait: Callable[[], None]) -> Iterator[int]:
+        """Create the folder, and be the only command that launches from it.
+
+        A child that is given the yielded descriptor holds the lock even if this process is killed.
+        """
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            on_wait()
-            lock.acquire()
+            lock = (self.root / ".lock").open("a")
         except OSError as error:
             reason = "it is a file" if self.root.is_file() else error.strerror
             raise UsageError(
                 f"Cannot write the sweep folder {self.root}: {reason}. Choose another with out=DIR."
             ) from None
+        with lock:
+            if not _try_lock(lock.fileno()):
+                on_wait()
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield lock.fileno()
+
+    def is_locked(self) -> bool:
         try:
-            yield
-        finally:
-            lock.release()
+            with (self.root / ".lock").open("r+") as lock:
+                return not _try_lock(lock.fileno())
+        except OSError:
+            return False
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise UsageError(
+            f"The sweep folder's file system cannot lock files ({error.strerror}). Choose another "
+            "with out=DIR, or have it mounted with flock."
+        ) from None
+    return True
 
 
 def _latest_by_id(jobs: Sequence[Job]) -> list[dict[str, object]]:

@@ -14,9 +14,12 @@ from megasweep.sweeps.datasets import is_dataset
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.secrets import looks_secret
 
-_OPEN_SECTIONS = ("env.", "megatron.args.")
-_ONE_TEXT = ("out", "train.split", "megatron.args.split")
-_PATHS = ("data.path", "megatron.path")
+_OPEN_SECTIONS = ("env.", "megatron.args.", "launcher.sbatch.", "launcher.report_sbatch.")
+_ONE_TEXT = re.compile(
+    r"out|train\.split|megatron\.args\.split|launcher\.(report_)?sbatch\..+"
+    r"|launcher\.(partition|account|qos|constraint|exclude|python|mounts|setup|srun|devices)"
+)
+_PATHS = ("data.path", "megatron.path", "image")
 _HYDRA_SYNTAX = re.compile(r"""null$|['"\[{]|\w+\(""")
 _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{]*})")
 _COMMA_BLEND = re.compile(r"[\d.]+,[^,]*[^\d.,][^,]*(,[\d.]+,[^,]+)+")
@@ -38,7 +41,11 @@ def to_hydra(override: str) -> str:
 
 
 def _quote_text(name: str, value: str) -> str:
-    if name in _ONE_TEXT or (name.startswith("env.") and looks_secret(name[4:], value)):
+    if name.startswith("launcher.") and value in ("true", "false"):
+        return value
+    if name.startswith("launcher.") and value.startswith("[") and value.endswith("]"):
+        return f"[{_each_quoted(value[1:-1])}]"
+    if _ONE_TEXT.fullmatch(name) or (name.startswith("env.") and looks_secret(name[4:], value)):
         return _quoted(value)
     if name in _PATHS:
         if is_dataset(value) or os.path.isdir(value):  # noqa: PTH112  (Path raises on a long name)

@@ -15,7 +15,7 @@ from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.datasets import read_blend
 from megasweep.sweeps.environment import Environment, EnvironmentReader
 from megasweep.sweeps.errors import UsageError
-from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.folder import Manifest, SweepFolder
 from megasweep.sweeps.grid import layouts
 from megasweep.sweeps.naming import named
 from megasweep.sweeps.overrides import to_hydra
@@ -37,6 +37,10 @@ class Plan:
     launcher: Launcher
     hardware: list[Hardware]  # of the runs
     secrets: dict[str, str] = field(repr=False)
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest(runs=self.runs, starts=self.starts, rejected=self.rejected)
 
     def require_runs(self) -> None:
         if self.runs:
@@ -100,7 +104,7 @@ class _Planner:
         self._first = self._first or settings
         _require_constant("out", self._first.out, settings.out)
         _require_constant("launcher", self._first.launcher, settings.launcher)
-        find_trainer(settings.megatron.path)  # a missing checkout is an error even if nothing runs
+        find_trainer(settings.megatron.path, settings.image)  # an error even if nothing can run
         environment = self._environments.read(settings.env)
         for name, value in environment.secret.items():
             _require_constant(
@@ -185,6 +189,8 @@ def _placed_run(run: Run, folder: SweepFolder) -> Run:
         # A cache of its own: runs that start together would read each other's half-written one.
         "--data-cache-path": "--mock-data" not in run.argv and home / "data-cache",
         "--save": "--save-interval" in run.argv and home / "checkpoints",
+        # Megatron resumes from here once there is a checkpoint, and until then loads the start.
+        "--load": "--save-interval" in run.argv and (run.flag("--save") or home / "checkpoints"),
     }
     extra = [
         w

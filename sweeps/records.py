@@ -22,6 +22,11 @@ class Job:
     env: dict[str, str]
     secret_env: list[str]  # names only; the values travel in the inherited environment
     checkout: str | None
+    image: str | None = None
+
+    def flag(self, name: str) -> str | None:
+        """The value that follows `name` in the arguments."""
+        return self.argv[self.argv.index(name) + 1] if name in self.argv[:-1] else None
 
 
 @dataclass(frozen=True, kw_only=True)

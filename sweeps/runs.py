@@ -8,11 +8,15 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.megatron_args import Flags, run_flags, start_flags, to_argv
 from megasweep.sweeps.records import Job, Run, digest
 from megasweep.sweeps.settings import Layout, Settings
-from megasweep.sweeps.trainer import find_trainer
+from megasweep.sweeps.trainer import Trainer, find_trainer
+
+
+def _trainer(settings: Settings) -> Trainer:
+    return find_trainer(settings.megatron.path, settings.image)
 
 
 def _identity(settings: Settings, layout: Layout, flags: Flags) -> list[object]:
-    trainer = find_trainer(settings.megatron.path)
+    trainer = _trainer(settings)
     spelled = {name: to_argv({name: value}) for name, value in flags.items()}
     return [spelled, layout.gpus, settings.hardware.name, trainer.fingerprint]
 
@@ -30,7 +34,8 @@ def start_job(settings: Settings, environment: Environment) -> Job:
         argv=to_argv(flags),
         env=environment.public,
         secret_env=sorted(environment.secret),
-        checkout=find_trainer(settings.megatron.path).checkout,
+        checkout=_trainer(settings).checkout,
+        image=_trainer(settings).image,
     )
 
 
@@ -53,7 +58,8 @@ def make_run(
         argv=to_argv(flags),
         env=environment.public,
         secret_env=sorted(environment.secret),
-        checkout=find_trainer(settings.megatron.path).checkout,
+        checkout=_trainer(settings).checkout,
+        image=_trainer(settings).image,
         model=settings.model.name,
         hardware=settings.hardware.name,
         dp=layout.dp,
@@ -71,7 +77,7 @@ def make_run(
 
 def _flat_settings(settings: Settings, environment: Environment) -> dict[str, Any]:
     blend = read_blend(settings.data.path) if settings.data.path else None
-    trainer = find_trainer(settings.megatron.path)
+    trainer = _trainer(settings)
     sections = {
         "model": {key: value for key, value in vars(settings.model).items() if key != "name"},
         "train": vars(settings.train),
@@ -90,4 +96,8 @@ def _flat_settings(settings: Settings, environment: Environment) -> dict[str, An
         for key, value in values.items()
         if value is not None
     }
-    return flat | {"parity": settings.shares_start}
+    return (
+        flat
+        | {"parity": settings.shares_start}
+        | ({"image": trainer.image} if trainer.image else {})
+    )

@@ -8,6 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 
 MAX_GPUS = 2**20
+_OWN_SBATCH_OPTIONS = {
+    "time": "launcher.timeout_min",
+    "array": "launcher.max_parallel",
+    "no-requeue": "launcher.max_requeues",
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "launcher.gpus_per_node"),
+    **dict.fromkeys(("job-name", "output", "error", "signal", "dependency", "wait"), "megasweep"),
+}
 
 
 def _not_a_flag(value: object) -> object:
@@ -31,6 +38,27 @@ def _split(value: object) -> str:
     return text
 
 
+def _one_line(text: str) -> str:
+    """A line break would end an #SBATCH line, and the rest would run as a command."""
+    if not text or not text.isprintable():
+        raise ValueError("it should be one line of text")
+    return text
+
+
+def _joined(value: object) -> object:
+    return ",".join(map(str, value)) if isinstance(value, list) else value
+
+
+def _sbatch_options(options: dict[str, Any]) -> dict[str, Any]:
+    named = {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}
+    for name in named:
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise ValueError(f"{name!r} is not the long name of an sbatch option")
+        if name in _OWN_SBATCH_OPTIONS:
+            raise ValueError(f"--{name} is set by {_OWN_SBATCH_OPTIONS[name]}")
+    return named
+
+
 def _pattern(text: str) -> str:
     try:
         re.compile(text)
@@ -40,6 +68,7 @@ def _pattern(text: str) -> str:
 
 
 _Number = BeforeValidator(_not_a_flag)
+_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _Many = BeforeValidator(_one_or_many)
 Positive = Annotated[int, Field(gt=0, lt=2**63), _Number]
 Count = Annotated[int, Field(ge=0, lt=2**63), _Number]
@@ -50,6 +79,12 @@ Sizes = Annotated[tuple[Size, ...], Field(min_length=1), _Many]
 SizeAxis = Annotated[tuple[Size | Literal["auto"], ...], Field(min_length=1), _Many]
 FlagAxis = Annotated[tuple[bool | Literal["auto"], ...], Field(min_length=1), _Many]
 Scalar = bool | int | float | str
+Minutes = Annotated[float, Field(gt=0, le=10**6), _Number]
+Line = Annotated[str, AfterValidator(_one_line)]
+Names = Annotated[Line, BeforeValidator(_joined)]
+SbatchOptions = Annotated[
+    dict[str, bool | int | float | Line | None], AfterValidator(_sbatch_options)
+]
 
 _strict = with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
 
@@ -183,10 +218,40 @@ class Megatron:
 @_strict
 @dataclass(frozen=True, kw_only=True)
 class Launcher:
-    name: Literal["local"]
-    devices: Annotated[tuple[str, ...], Field(min_length=1), _Many] | None
+    name: Literal["local", "slurm"]
     max_parallel: Positive | None
-    timeout_min: Annotated[float, Field(gt=0), _Number] | None
+    timeout_min: Minutes | None
+    hang_factor: Annotated[float, Field(gt=1), _Number] | None
+    hang_min: Minutes
+    startup_min: Minutes
+    container: Literal["none", "apptainer", "pyxis"]
+    mounts: Annotated[tuple[Line, ...], _Many]
+    python: Line | None
+    devices: Annotated[tuple[str, ...], Field(min_length=1), _Many] | None
+    partition: Names | None
+    account: Line | None
+    qos: Line | None
+    constraint: Line | None
+    exclude: Names | None
+    gpus_per_node: Size | None
+    gpu_request: Literal["gres", "gpus-per-node", "none"]
+    gpu_type: Line | None
+    cpus_per_gpu: Positive
+    setup: Annotated[tuple[str, ...], _Listed]
+    sbatch: SbatchOptions
+    srun: Annotated[tuple[Line, ...], _Listed]
+    report_sbatch: SbatchOptions
+    max_requeues: Count
+    stop_after_failures: Positive | None
+    single_allocation: bool
+    wait: bool
+    dry_run: bool
+
+    def __post_init__(self) -> None:
+        if self.name == "slurm" and self.timeout_min is None:
+            raise ValueError("a Slurm job needs a timeout_min")
+        if self.name == "local" and (self.container == "pyxis" or self.dry_run):
+            raise ValueError("container=pyxis and dry_run need launcher=slurm")
 
 
 @_strict
@@ -197,6 +262,7 @@ class Settings:
     impl: Literal["te", "local"]
     parity: bool | Literal["auto"]
     out: Annotated[str, Field(min_length=1)] | None
+    image: Line | None
     max_points: Positive
     parallel: Parallel
     model: Model
@@ -207,6 +273,10 @@ class Settings:
     launcher: Launcher
     megatron: Megatron
     env: dict[str, Scalar | None]
+
+    def __post_init__(self) -> None:
+        if self.image and self.launcher.container == "none":
+            raise ValueError("image= needs launcher.container=apptainer or pyxis")
 
     @property
     def emulates_fp8(self) -> bool:

@@ -1,4 +1,4 @@
-"""Which Megatron a run uses: the pinned wheel, or a checkout."""
+"""Which Megatron a run uses: the pinned wheel or a checkout, and in which image."""
 
 import functools
 import hashlib
@@ -13,11 +13,28 @@ WHEEL_VERSION = "0.19.2"
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
     checkout: str | None
+    image: str | None = None
     fingerprint: str  # changes when the code does, committed or not
 
 
 @functools.cache
-def find_trainer(path: str | None) -> Trainer:
+def find_trainer(path: str | None, image: str | None = None) -> Trainer:
+    if image is None:
+        return _code(path)
+    in_image = path is not None and Path(path).is_absolute() and not Path(path).exists()
+    code = Trainer(checkout=path, fingerprint=str(path)) if in_image else _code(path)
+    file = Path(image).expanduser()
+    if file.exists():
+        image, version = str(file.absolute()), f"{file.stat().st_size} {file.stat().st_mtime}"
+    elif image.endswith((".sif", ".sqsh")) and "://" not in image:
+        raise UsageError(f"image: {file.absolute()} does not exist.")
+    else:
+        version = ""
+    fingerprint = hashlib.sha256(f"{code.fingerprint} {image} {version}".encode()).hexdigest()
+    return Trainer(checkout=code.checkout, image=image, fingerprint=fingerprint)
+
+
+def _code(path: str | None) -> Trainer:
     if path is None:
         return Trainer(checkout=None, fingerprint=f"megatron-core {WHEEL_VERSION}")
     root = Path(path).expanduser().absolute()

@@ -4,6 +4,7 @@ Plain dicts are far cheaper. No function here changes its input, so points share
 every section that they do not override. Unusual cases go to OmegaConf itself.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any, cast
@@ -13,6 +14,7 @@ from hydra.core.override_parser.types import Override
 from omegaconf import MISSING, DictConfig, OmegaConf
 
 Tree = dict[str, Any]
+_REFERENCE = re.compile(r"\$\{(\w+(?:\.\w+)*)\}")
 
 
 def plain(config: DictConfig, *, resolve: bool = False) -> Tree:
@@ -23,14 +25,14 @@ def _is_interpolation(value: object) -> bool:
     return isinstance(value, str) and "${" in value
 
 
-class _UnusualMergeError(Exception):
+class _UnusualError(Exception):
     pass
 
 
 def merged(base: Tree, extra: Tree) -> Tree:
     try:
         return _merged(base, extra)
-    except _UnusualMergeError:
+    except _UnusualError:
         return plain(cast(DictConfig, OmegaConf.merge(base, extra)))
 
 
@@ -43,7 +45,7 @@ def _merged(base: Tree, extra: Tree) -> Tree:
         elif key not in base or _simply_replaces(old, new):
             result[key] = new
         else:
-            raise _UnusualMergeError
+            raise _UnusualError
     return result
 
 
@@ -89,8 +91,32 @@ def mentioned_names(node: object) -> set[str]:
     return {word for text in interpolations(node) for word in re.findall(r"[\w-]+", text)}
 
 
+def _substituted(node: Any, root: Tree) -> Any:
+    """Resolves references such as ${train.lr} to plain values, and nothing else."""
+    if isinstance(node, dict):
+        return {key: _substituted(child, root) for key, child in node.items()}
+    if isinstance(node, list):
+        return [_substituted(child, root) for child in node]
+    if not _is_interpolation(node):
+        return node
+    if whole := _REFERENCE.fullmatch(node):
+        return _plain_value(whole[1], root)
+    if "\\" in node or "${" in _REFERENCE.sub("", node):
+        raise _UnusualError
+    return _REFERENCE.sub(lambda found: str(_plain_value(found[1], root)), node)
+
+
+def _plain_value(path: str, root: Tree) -> object:
+    value: object = root
+    for key in path.split("."):
+        value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
+    if value == MISSING or isinstance(value, dict | list) or _is_interpolation(value):
+        raise _UnusualError
+    return value
+
+
 class Resolver:
-    """Resolves interpolations with OmegaConf, given only the sections that take part."""
+    """What is not a plain reference goes to OmegaConf, with only the sections that take part."""
 
     def __init__(self) -> None:
         self._done: dict[str, Tree] = {}
@@ -101,6 +127,8 @@ class Resolver:
         texts = {key: found for key, node in tree.items() if (found := [*interpolations(node)])}
         if not texts:
             return tree
+        with contextlib.suppress(_UnusualError):
+            return {**tree, **{key: _substituted(tree[key], tree) for key in texts}}
         names = mentioned_names(texts)
         computed_key = any(re.search(r"\$\{[^}]*\$\{", t) for ts in texts.values() for t in ts)
         part = {k: v for k, v in tree.items() if computed_key or k in texts or k in names}

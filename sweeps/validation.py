@@ -34,7 +34,7 @@ def validate(config: dict[str, Any]) -> Settings:
 
 def _key_path(detail: ErrorDetails) -> list[str]:
     path = [str(part) for part in detail["loc"]]
-    if path[:2] == ["megatron", "args"]:
+    if not path or path[:2] == ["megatron", "args"]:
         return path[:3]
     return path[: 2 if path[0] in SECTIONS or path[0] == "env" else 1]
 
@@ -47,7 +47,9 @@ def _describe(path: list[str], detail: ErrorDetails) -> str:
         return f"{key} is not set. Give it a value in its config file, or with {key}=VALUE."
     problem = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     problem = problem.partition(", unable to")[0].partition(", got a")[0]
-    if key in SECTIONS:
+    if not key:
+        return f"{problem}."
+    if key in SECTIONS or isinstance(value, dict):
         return f"{key}: {problem}."
     if key == "parity" or key == "parallel.sp":
         problem = "it should be true, false or auto"

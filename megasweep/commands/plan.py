@@ -1,25 +1,19 @@
 """`megasweep plan`."""
 
-import argparse
-
 from megasweep.analysis.formats import count
-from megasweep.sweeps.config_files import PRIMARY
+from megasweep.commands.arguments import config_parser
 from megasweep.sweeps.naming import rejected_name
 from megasweep.sweeps.plan import Plan, plan
 from megasweep.terminal import print_json, say
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="megasweep plan",
-        description="List the runs that `megasweep run` would launch, and the points that it "
+    parser = config_parser(
+        "plan",
+        "List the runs that `megasweep run` would launch, and the points that it "
         "would reject. Nothing is launched or written.",
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="see `run --help`")
     parser.add_argument("--json", action="store_true", help="print JSON, with Megatron's arguments")
-    parser.add_argument("--config-dir", "-cd", help="a folder with your own configs and options")
-    parser.add_argument("--config-name", "-cn", default=PRIMARY, help="the config to start from")
-    parser.add_argument("--multirun", "-m", action="store_true", help="accepted, and not needed")
     args = parser.parse_intermixed_args(arguments)
     planned = plan(args.overrides, config_dir=args.config_dir, config_name=args.config_name)
     if args.json:

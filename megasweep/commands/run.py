@@ -6,7 +6,8 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 
-from megasweep.execution import execute
+from megasweep.execution import run_locally
+from megasweep.submission import run_on_slurm
 from megasweep.sweeps.compose import elements, parse
 from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.errors import UsageError
@@ -35,7 +36,9 @@ def main(arguments: list[str]) -> int:
         # The stock sweeper would write every override, secrets included, into multirun.yaml.
         lines.append("hydra/sweeper=megasweep")
         app.multirun(config_name, plans.append, lines, with_log_configuration=False)
-    return execute(plans[0])
+    (plan,) = plans
+    plan.require_runs()
+    return run_on_slurm(plan) if plan.launcher.name == "slurm" else run_locally(plan)
 
 
 def _first_point(loader: ConfigLoaderImpl, lines: list[str]) -> list[str]:

@@ -1,42 +1,54 @@
 """`megasweep status`."""
 
-import argparse
-from pathlib import Path
-from typing import Any
+import sys
+from datetime import timedelta
 
-from megasweep.analysis.megatron_log import latest_iteration
-from megasweep.sweeps.folder import SweepFolder
+from megasweep.analysis.formats import number
+from megasweep.commands.arguments import folder_parser
+from megasweep.following import status_row, summary, watch
 from megasweep.sweeps.records import Run
-from megasweep.terminal import print_json, print_table
+from megasweep.sweeps.states import Survey, survey
+from megasweep.terminal import console, print_json, print_table, say
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="megasweep status", description="Show where each run of a sweep stands."
-    )
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the sweep's out= folder")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser = folder_parser("status", "Show where each run of a sweep stands.")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--watch", action="store_true", help="refresh until the sweep has ended")
     args = parser.parse_args(arguments)
-    folder = SweepFolder(args.folder.expanduser().absolute())
-    rows = [_row(folder, run) for run in folder.read().runs]
-    if args.json:
-        print_json({"runs": rows})
-    else:
-        keys = ["id", "name", "status", "last_iteration", "attempts", "cause"]
-        titles = ["id", "run", "status", ">iteration", ">attempts", "cause"]
-        print_table(titles, ([row[key] for key in keys] for row in rows))
+    manifest = args.folder.read()
+    for found in (
+        watch(args.folder, manifest.runs) if args.watch else [survey(args.folder, manifest)]
+    ):
+        if args.watch:
+            console().clear()
+        if found.slurm_error:
+            print(
+                f"megasweep: showing the folder's files alone. {found.slurm_error}", file=sys.stderr
+            )
+        if args.json:
+            print_json({"runs": [status_row(run, found.states[run.id]) for run in manifest.runs]})
+        else:
+            _print_table(found, manifest.runs)
     return 0
 
 
-def _row(folder: SweepFolder, run: Run) -> dict[str, Any]:
-    state = folder.state(run)
-    reached = latest_iteration(state.log) if state.log else None
-    return {
-        "id": run.id,
-        "name": run.name,
-        "status": state.status,
-        "attempts": state.attempt.number if state.attempt else 0,
-        "last_iteration": reached and reached[0],
-        "cause": state.record.cause,
-        "log": state.log and str(state.log),
-    }
+def _print_table(found: Survey, runs: list[Run]) -> None:
+    print_table(
+        ["id", "run", "status", ">step", ">loss", ">time left", ">attempts", "note"],
+        (
+            [
+                row["id"],
+                row["name"],
+                row["status"],
+                f"{row['last_iteration'] or 0}/{row['train_iters']}",
+                number(row["loss"], ".4f"),
+                None if row["seconds_left"] is None else timedelta(seconds=row["seconds_left"]),
+                row["attempts"],
+                row["cause"],
+            ]
+            for row in (status_row(run, found.states[run.id]) for run in runs)
+        ),
+    )
+    say(f"\n{summary(found, runs)}")

@@ -9,7 +9,7 @@ import os
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 _GPU_LIBRARIES = ("transformer_engine", "apex", "amp_C", "flash_attn", "flashinfer", "triton")
 _TENSOR_FACTORIES = ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
@@ -86,10 +86,10 @@ class _InOrder:
 
     __init__ = record = synchronize = wait = wait_event = wait_stream = __exit__ = _nothing
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "_InOrder":
         return self
 
-    def record_event(self, *args: Any) -> Self:
+    def record_event(self, *args: Any) -> "_InOrder":
         return self
 
 

@@ -12,12 +12,15 @@ import socket
 import sys
 from pathlib import Path
 
-from . import fixes, ranks, warm_start
+from . import fixes, probe, ranks, warm_start
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, help="start this many ranks on this host")
+    parser.add_argument("--ranks", type=int, help="start this many ranks")
+    parser.add_argument("--nodes", type=int, default=1, help="spread over this many srun tasks")
+    parser.add_argument("--wheel", help="a folder that holds the megatron-core wheel")
+    parser.add_argument("--probe", action="store_true", help="check the set-up, and do not train")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--checkout", type=Path, help="run this Megatron-LM's pretrain_gpt.py")
     parser.add_argument("--emulate-fp8", type=json.loads, help="a recipe as JSON; CPU only")
@@ -35,9 +38,8 @@ def _uses_null_tokenizer(arguments: list[str]) -> bool:
 
 
 def _import_megatron(options: argparse.Namespace) -> None:
-    if options.checkout:
-        sys.path.insert(0, str(options.checkout))
-    elif _uses_null_tokenizer(options.megatron_args):
+    sys.path[:0] = [str(path) for path in (options.checkout, options.wheel) if path]
+    if not options.checkout and _uses_null_tokenizer(options.megatron_args):
         # Megatron would spend two seconds a rank importing it, for tokenizers that are not in use.
         sys.modules["transformers"] = None  # type: ignore[assignment]
     gc.disable()  # importing makes many objects and no garbage
@@ -55,15 +57,8 @@ def _import_megatron(options: argparse.Namespace) -> None:
 
 def _announce(options: argparse.Namespace) -> None:
     """Put what Megatron's own output omits into the log, so that the log can stand alone."""
-    import torch
-    from megatron.core.package_info import __version__
-
-    facts = {
-        "device": options.device,
-        "emulated_recipe": options.emulate_fp8,
-        "megatron": __version__,
-        "torch": torch.__version__,
-    }
+    facts = {"device": options.device, "emulated_recipe": options.emulate_fp8}
+    facts |= probe.versions(options.device)
     print(f"megasweep: trainer {json.dumps(facts)}", flush=True)
 
 
@@ -77,7 +72,9 @@ def _train(options: argparse.Namespace) -> None:
     if os.environ.get("RANK", "0") == "0":
         _announce(options)
     arguments = fixes.without_missing_kernels(options.megatron_args)
-    if options.checkout:
+    if options.probe:
+        probe.check(options.device, arguments)
+    elif options.checkout:
         script = options.checkout / "pretrain_gpt.py"
         sys.argv = [str(script), *arguments]
         # Not runpy: it replaces __main__, which checkpoint helpers import again without our fixes.
@@ -94,7 +91,7 @@ def _run(options: argparse.Namespace) -> int:
     if options.ranks is None:
         _train(options)
         return 0
-    return ranks.run_ranks(options.ranks, lambda: _train(options))
+    return ranks.run_ranks(options.ranks, lambda: _train(options), options.nodes)
 
 
 def main() -> int:

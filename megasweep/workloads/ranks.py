@@ -11,8 +11,10 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 _LOOPBACK = "127.0.0.1"
@@ -24,32 +26,53 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def run_ranks(count: int, main: Callable[[], None]) -> int:
-    """Call `main` in `count` forked ranks. Returns the exit code of the first that fails, or 0."""
+def run_ranks(world: int, main: Callable[[], None], nodes: int = 1) -> int:
+    """Call `main` in this node's share of the ranks. Returns the first failed one's exit code."""
+    node = int(os.environ["SLURM_PROCID"]) if nodes > 1 else 0
+    count = world // nodes
     # Rank 0 serves the rendezvous from this very socket, so no other job can take the port first.
-    with socket.create_server((_LOOPBACK, 0), backlog=count) as listener:
+    reachable = nodes > 1 and node == 0
+    with socket.create_server(("" if reachable else _LOOPBACK, 0), backlog=world) as listener:
+        host, port = _LOOPBACK, str(listener.getsockname()[1])
+        if nodes > 1:
+            host, port = _share_address(node, port)
+        else:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.update(
-            MASTER_ADDR=_LOOPBACK,
-            MASTER_PORT=str(listener.getsockname()[1]),
-            WORLD_SIZE=str(count),
+            MASTER_ADDR=host,
+            MASTER_PORT=port,
+            WORLD_SIZE=str(world),
             LOCAL_WORLD_SIZE=str(count),
             TORCHELASTIC_USE_AGENT_STORE="True",  # every rank joins that store as a client
         )
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         sys.stdout.flush()
         sys.stderr.flush()
         ranks = {}
-        for rank in range(count):
+        for rank in range(node * count, (node + 1) * count):
             if (pid := os.fork()) == 0:
                 run_and_exit(functools.partial(_be_rank, rank, listener, main))
             ranks[pid] = rank
     return _wait(ranks)
 
 
+def _share_address(node: int, port: str) -> tuple[str, str]:
+    """The first node tells the others where to meet, through the shared folder."""
+    file = Path(os.environ["MEGASWEEP_ATTEMPT"], "rendezvous")
+    if node == 0:
+        partial = file.with_suffix(".partial")
+        partial.write_text(f"{socket.gethostname()} {port}")
+        partial.replace(file)
+    while file not in file.parent.iterdir():  # NFS would remember that exists() was false
+        time.sleep(0.1)
+    host, port = file.read_text().split()
+    return host, port
+
+
 def _be_rank(rank: int, listener: socket.socket, main: Callable[[], None]) -> None:
     die_with_parent()
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    local_rank = rank % int(os.environ["LOCAL_WORLD_SIZE"])
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank))
     _store = _serve_rendezvous(listener) if rank == 0 else None  # serves while referenced
     listener.close()
     try:

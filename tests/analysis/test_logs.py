@@ -3,7 +3,8 @@ import math
 import pytest
 
 import megasweep
-from megasweep.analysis.outcomes import judge_log
+from megasweep.analysis.megatron_log import read_log
+from megasweep.analysis.outcomes import judge
 from tests.helpers import arguments_dump, iteration_line, write
 
 ARGUMENTS = arguments_dump(
@@ -160,7 +161,7 @@ NCCL = "torch.distributed.DistBackendError: NCCL error: remote process exited\n"
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
 def test_outcomes(tmp_path, text, exit_code, status, cause):
-    outcome = judge_log(write(tmp_path / "train.log", text), exit_code)
+    outcome = judge(read_log(write(tmp_path / "train.log", text))[-1], exit_code)
     assert (outcome.status, outcome.cause) == (status, cause)
 
 

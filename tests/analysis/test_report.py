@@ -7,7 +7,7 @@ import megasweep
 from megasweep.analysis.comparison import compare
 from megasweep.analysis.report import write_report
 from megasweep.sweeps.attempts import Record, Status, new_attempt
-from megasweep.sweeps.folder import Manifest, SweepFolder
+from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import plan
 from tests.helpers import iteration_line, write
 
@@ -33,9 +33,7 @@ def sweep(root, *overrides, fails=lambda run: False):
     """A folder in which tp costs 50 ms and 0.01 of loss a rank, and the seed shifts the loss."""
     planned = plan(["hardware=h100", *overrides])
     folder = SweepFolder(root)
-    for run in folder.add(
-        Manifest(runs=planned.runs, starts=planned.starts, rejected=planned.rejected)
-    ):
+    for run in folder.add(planned.manifest).runs:
         attempt = new_attempt(folder.home(run))
         loss = run.settings["train.seed"] + run.tp / 100
         ms = 1 if fails(run) else 50 * run.tp + run.dp
@@ -114,7 +112,7 @@ def test_a_logs_name_stays_text_in_tables_and_plots(tmp_path):
 
 def test_a_sweep_that_has_not_started_has_a_report(tmp_path):
     planned = plan(["hardware=cpu"])
-    SweepFolder(tmp_path).add(Manifest(runs=planned.runs, starts=planned.starts, rejected=[]))
+    SweepFolder(tmp_path).add(planned.manifest)
     results = megasweep.load(tmp_path)
     assert results.steps.empty
     assert "1 run: 1 pending" in page(results, tmp_path).text

@@ -124,6 +124,14 @@ def test_merging_equals_omegaconfs(base, extra):
     assert attempt(lambda: trees.merged(base, extra)) == expected
 
 
+@settings(max_examples=300)
+@given(TREES, st.lists(st.sampled_from(["${a}", "${b.a}", "${.a}", "\\", "$", "{x}"]), max_size=3))
+def test_resolving_equals_omegaconfs(tree, parts):
+    tree = tree | {"c": ["".join(parts)]}
+    expected = outcome(lambda: OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
+    assert outcome(lambda: trees.Resolver().resolved(tree)) == expected
+
+
 def test_a_sweep_is_composed_once_not_once_a_point(monkeypatch):
     loader, calls = open_loader(), itertools.count()
     compose = loader.load_configuration

@@ -7,7 +7,7 @@ import pytest
 
 import megasweep
 from megasweep.sweeps.attempts import Process, Record, Status, new_attempt
-from megasweep.sweeps.folder import Manifest, SweepFolder
+from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import plan
 from tests.helpers import ROOT
 
@@ -16,7 +16,7 @@ SAMPLE = ROOT / "tests/data/sweep-v1"
 
 def add(folder, *overrides):
     planned = plan(["hardware=cpu", *overrides])
-    return folder.add(Manifest(runs=planned.runs, starts=planned.starts, rejected=planned.rejected))
+    return folder.add(planned.manifest)
 
 
 def test_format_1_opens_whole():

@@ -32,7 +32,16 @@ def test_a_gpu_rank_loads_no_emulation_and_nothing_of_the_login_node():
     assert owner == "torch.cuda"
     assert {name for name in modules if name.startswith("megasweep.")} == {
         f"megasweep.workloads{end}"
-        for end in ("", ".pretrain", ".ranks", ".warm_start", ".fixes", ".dataset_helpers", ".gpt")
+        for end in (
+            "",
+            ".pretrain",
+            ".probe",
+            ".ranks",
+            ".warm_start",
+            ".fixes",
+            ".dataset_helpers",
+            ".gpt",
+        )
     }
     assert not {"hydra", "pandas"} & set(modules)
 

@@ -1,0 +1,169 @@
+"""Try everything that a sweep depends on, with one short job for each of its trainers."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from megasweep.analysis.megatron_log import read_log
+from megasweep.analysis.outcomes import judge
+from megasweep.launchers.devices import check_machine, usable_gpus
+from megasweep.launchers.frozen_code import freeze_code
+from megasweep.launchers.slurm.control import cancel_jobs
+from megasweep.launchers.slurm.script import SETUP_FAILED, script_text, write_script
+from megasweep.launchers.slurm.site import Site
+from megasweep.launchers.slurm.submit import require_plain_path, sbatch_environment, step_for
+from megasweep.launchers.trainer_command import TrainerCommand
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.plan import Plan
+from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.scheduler import read_queue, slurm
+
+_PROBE_MINUTES = 10
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    ok: bool
+    detail: str
+
+
+def examine(plan: Plan, say: Say) -> Iterator[Finding]:
+    """The probes' folder is kept only if something failed."""
+    try:
+        yield _resources(plan)
+    except UsageError as problem:
+        yield Finding(
+            "partition" if plan.launcher.name == "slurm" else "machine", False, str(problem)
+        )
+        return
+    plan.out.mkdir(parents=True, exist_ok=True)
+    folder = SweepFolder(Path(tempfile.mkdtemp(prefix="doctor-", dir=plan.out)))
+    trainer = TrainerCommand.prepare(folder, plan.launcher, plan.runs, say)
+    freeze_code(folder)
+    healthy = True
+    for number, (image, checkout, device) in enumerate(
+        dict.fromkeys((run.image, run.checkout, run.device) for run in plan.runs)
+    ):
+        runs = [
+            r for r in plan.runs if (r.image, r.checkout, r.device) == (image, checkout, device)
+        ]
+        home = folder.root / f"probe-{number}"
+        probe = _probe_on_slurm if plan.launcher.name == "slurm" else _probe_here
+        job = probe(plan, _probe_job(plan, runs), trainer, home, say)
+        for finding in _findings(job, runs, home):
+            healthy &= finding.ok
+            yield finding
+    if healthy:
+        shutil.rmtree(folder.root)
+        with contextlib.suppress(OSError):
+            plan.out.rmdir()
+
+
+def _resources(plan: Plan) -> Finding:
+    jobs = [*plan.starts, *plan.runs]
+    if plan.launcher.name == "local":
+        check_machine(usable_gpus(plan.launcher.devices), plan.hardware, jobs)
+        return Finding("machine", True, "it has the devices that the runs need")
+    require_plain_path(plan.out)
+    site = Site(plan.launcher)
+    shapes = {site.shape(job): job.name for job in jobs}
+    warnings = [warning for shape, name in shapes.items() if (warning := site.check(shape, name))]
+    accepted = f"{len(site.nodes)} nodes; it accepts {', '.join(map(str, sorted(shapes)))}"
+    return Finding("partition", True, " ".join([accepted, *warnings]))
+
+
+def _probe_job(plan: Plan, runs: list[Run]) -> Job:
+    """Its arguments are every flag that these runs and their starts use."""
+    starts = {run.start for run in runs}
+    jobs = [*runs, *(start for start in plan.starts if start.id in starts)]
+    flags = dict.fromkeys(word for job in jobs for word in job.argv if word.startswith("--"))
+    shared = {field.name: getattr(runs[0], field.name) for field in dataclasses.fields(Job)}
+    return dataclasses.replace(Job(**shared), gpus=2, argv=list(flags))
+
+
+def run_probe(command: list[str], env: dict[str, str], home: Path) -> None:
+    with (home / "probe.log").open("w") as log:
+        if line := os.environ.get(SETUP_FAILED):
+            log.write(f"SetupError: this line of launcher.setup failed: {line}\n")
+            return
+        variables = os.environ | env | {"MEGASWEEP_ATTEMPT": str(home)}
+        try:
+            subprocess.run(
+                command, env=variables, stdout=log, stderr=log, timeout=60 * _PROBE_MINUTES
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            log.write(f"ProbeError: {getattr(error, 'strerror', 'it did not end')}: {command[0]}\n")
+
+
+def _probe_here(plan: Plan, job: Job, trainer: TrainerCommand, home: Path, say: Say) -> Job:
+    env = trainer.env(job) | plan.secrets
+    if job.device != "cpu":
+        gpus = usable_gpus(plan.launcher.devices)[:2]
+        job = dataclasses.replace(job, gpus=len(gpus))
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+    home.mkdir()
+    run_probe(trainer.command(job, "--probe"), env, home)
+    return job
+
+
+def _probe_on_slurm(plan: Plan, job: Job, trainer: TrainerCommand, home: Path, say: Say) -> Job:
+    minutes = min(_PROBE_MINUTES, plan.launcher.timeout_min or _PROBE_MINUTES)
+    site = Site(dataclasses.replace(plan.launcher, gpus_per_node=1, timeout_min=minutes))
+    job = dataclasses.replace(job, gpus=min(2, len(site.nodes)))
+    task = step_for(job, site, trainer, "--probe").task
+    text = script_text(home, "megasweep-doctor", site.options(site.shape(job)), plan.launcher.setup)
+    script = write_script(home, text, run_probe, task.command, task.env, home)
+    answer = slurm("sbatch", "--parsable", str(script), env=sbatch_environment(plan.secrets))
+    job_id = answer.split()[-1].partition(";")[0]
+    say(f"Waiting for the probe, Slurm job {job_id}. Ctrl-C cancels it.")
+    try:
+        while any(e.job_id == job_id and e.is_active for e in read_queue(os.getuid())):
+            time.sleep(3)
+    except KeyboardInterrupt:
+        cancel_jobs([job_id])
+        raise
+    return job
+
+
+def _findings(job: Job, runs: list[Run], home: Path) -> Iterator[Finding]:
+    log = home / "probe.log"
+    if not log.exists():
+        problem = (
+            f"the job left no log in {home}. The nodes need that folder and megasweep's Python."
+        )
+        yield Finding("shared folder", False, problem)
+        return
+    yield Finding("shared folder", True, "the job could write to it")
+    launch = read_log(log)[-1]
+    failure = f"{judge(launch, 1).cause}; see {log}"
+    subject = f"trainer in {job.image}" if job.image else "trainer"
+    if not launch.versions:
+        yield Finding(subject, False, failure)
+        return
+    yield Finding(subject, True, ", ".join(f"{k} {v}" for k, v in launch.versions.items()))
+    if any(run.impl == "te" for run in runs) and "te" not in launch.versions:
+        yield Finding(
+            "Transformer Engine", False, "impl=te needs it and a GPU, but it did not load"
+        )
+    if not (line := re.search(r"megasweep: probe (\{.*\})", log.read_text(errors="replace"))):
+        yield Finding("all-reduce", False, failure)
+        return
+    found = json.loads(line[1])
+    unknown = " ".join(found["unknown_flags"])
+    yield Finding(
+        "flags", not unknown, f"Megatron does not know {unknown}" if unknown else "all known"
+    )
+    ranks = f"{job.gpus} ranks on {', '.join(found['hosts'])} summed ones to {found['sum']:g}"
+    yield Finding("all-reduce", found["sum"] == job.gpus, ranks)

@@ -1,0 +1,46 @@
+"""A copy of the ranks' code in the sweep folder.
+
+Any Python can run it, so nothing is installed in a container, and a queued job is not changed
+by an upgrade.
+"""
+
+import functools
+import shutil
+from pathlib import Path
+
+from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.records import digest
+
+_PACKAGE = Path(__file__).parent.parent
+_MAIN = """import sys
+
+from megasweep.workloads.pretrain import main
+
+if __name__ == "__main__":
+    sys.exit(main())
+"""
+
+
+@functools.cache
+def _files() -> dict[str, str]:
+    sources = sorted((_PACKAGE / "workloads").glob("*.py"))
+    return {"__main__.py": _MAIN, "megasweep/__init__.py": ""} | {
+        f"megasweep/workloads/{source.name}": source.read_text() for source in sources
+    }
+
+
+@functools.cache
+def frozen_code(folder: SweepFolder) -> Path:
+    """What to give `python`. Ranks can start once `freeze_code` has been called."""
+    return folder.root / "code" / digest(_files())
+
+
+def freeze_code(folder: SweepFolder) -> None:
+    target = frozen_code(folder)
+    if not target.exists():
+        partial = target.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        for name, text in _files().items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_text(text)
+        partial.rename(target)

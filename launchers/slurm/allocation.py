@@ -1,0 +1,120 @@
+"""A Slurm job as its supervisor sees it: the time left, why it was stopped, whether to retry."""
+
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+from megasweep.analysis.megatron_log import tail
+from megasweep.analysis.outcomes import Outcome, only_lost_contact
+from megasweep.launchers.supervisor import Surroundings
+from megasweep.sweeps.attempts import Record, Status
+from megasweep.sweeps.scheduler import SlurmError, slurm
+
+RETRIED = (Status.PREEMPTED, Status.NODE_FAILURE, Status.TIMEOUT, Status.HUNG)
+_NOTICE = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ ?(DUE TO [A-Z ]+)?")
+_NOTICES = {
+    "TIME LIMIT": Outcome(Status.TIMEOUT, "the job reached its time limit"),
+    "NODE FAILURE": Outcome(Status.NODE_FAILURE, "a node of the job failed"),
+    "PREEMPTION": Outcome(Status.PREEMPTED, "Slurm preempted the job"),
+    "JOB REQUEUE": Outcome(Status.PREEMPTED, "the job was requeued from outside"),
+}
+_ROLL_CALL_S = 20
+
+
+class Allocation(Surroundings):
+    def __init__(self, batch_name: str, output: Path, max_requeues: int) -> None:
+        super().__init__()
+        self.job_id = os.environ["SLURM_JOB_ID"]
+        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self.hosts = slurm(
+            "scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]
+        ).split()
+        self.hosts_in_use = self.hosts
+        self.retries_in_place = 0
+        self._batch_name, self._output, self._max_requeues = batch_name, output, max_requeues
+        self._output_start = len(tail(output, 2**30))  # requeued jobs append to it
+        # Stopping a little early leaves time to record the outcome and to requeue.
+        self._margin_s = min(60, 0.15 * (left := self._seconds_left()))
+        self._stop_at = time.monotonic() + left - self._margin_s
+
+    def _seconds_left(self) -> float:
+        try:
+            text = slurm("squeue", "--noheader", f"--jobs={self.job_id}", "--format=%A %L")
+        except SlurmError:
+            return float("inf")  # Slurm's own notice will tell
+        # An array's last task has the array's id, under which squeue lists them all.
+        if found := re.search(rf"^{self.job_id} (?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)$", text, re.M):
+            days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+        return float("inf")
+
+    def opening_record(self) -> Record:
+        hosts = ",".join(self.hosts_in_use)
+        return Record(
+            status=Status.RUNNING, hosts=hosts, batch=self._batch_name, slurm_job=self.job_id
+        )
+
+    def reason_to_stop(self) -> Outcome | None:
+        if self.signalled:
+            return Outcome(Status.CANCELLED, "the job was cancelled")
+        if time.monotonic() < self._stop_at:
+            return None
+        left = self._seconds_left()
+        if self._margin_s + 5 < left < float("inf"):  # it was extended, or suspended for a while
+            self._stop_at = time.monotonic() + left - self._margin_s
+            return None
+        return _NOTICES["TIME LIMIT"]
+
+    def review(self, outcome: Outcome) -> Outcome:
+        """Slurm sends one signal for every reason, and gives the reason in the job's output."""
+        if outcome.status in (Status.COMPLETED, Status.OOM, Status.NAN, Status.BAD_ARGS):
+            return outcome
+        suspect = only_lost_contact(outcome) or outcome.status == Status.HUNG
+        if suspect and len(self.hosts_in_use) > 1 and not self._all_nodes_answer():
+            outcome = _NOTICES["NODE FAILURE"]
+        if notice := _NOTICE.search(tail(self._output, 2**30)[self._output_start :]):
+            known = (found for words, found in _NOTICES.items() if words in (notice[1] or ""))
+            return next(known, Outcome(Status.CANCELLED, "the job was cancelled"))
+        return outcome
+
+    def _all_nodes_answer(self) -> bool:
+        """The ranks lose a dead node minutes before Slurm does."""
+        roll_call = [
+            "srun",
+            "--overlap",
+            f"--nodes={len(self.hosts)}",
+            "--ntasks-per-node=1",
+            "true",
+        ]
+        deadline = time.monotonic() + _ROLL_CALL_S
+        with subprocess.Popen(roll_call, stdin=subprocess.DEVNULL) as srun:
+            while srun.poll() is None and not self.signalled and time.monotonic() < deadline:
+                time.sleep(0.1)
+            srun.kill()
+        return srun.returncode == 0
+
+    def will_retry(self, status: Status) -> bool:
+        return status in RETRIED and self.restarts + self.retries_in_place < self._max_requeues
+
+    @property
+    def is_past_requeue_limit(self) -> bool:
+        """Slurm requeues after preemption and node failure without asking."""
+        return self.restarts > self._max_requeues
+
+    def requeue(self) -> bool:
+        """Whether the job will run again. If so, Slurm is about to end this process."""
+        if not self.signalled:
+            try:
+                slurm("scontrol", "requeue", self._own_task())
+            except SlurmError as refusal:
+                print(f"megasweep: could not requeue: {refusal}", flush=True)
+                return self.signalled
+        return True
+
+    def _own_task(self) -> str:
+        """The plain id of an array's last task would requeue the whole array."""
+        if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+            return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+        return self.job_id

@@ -1,0 +1,98 @@
+"""Cancelling jobs, and keeping what Slurm knows about them before it forgets."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterable
+
+from megasweep.sweeps.attempts import Record, Status
+from megasweep.sweeps.batches import Batch, read_batches, stop_notice
+from megasweep.sweeps.files import write_atomically
+from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.scheduler import FAILED_STATES, SlurmError, slurm
+from megasweep.sweeps.states import Survey, survey
+
+_IDS_A_CALL = 500
+
+
+def cancel_jobs(slurm_ids: Iterable[str], *options: str) -> None:
+    ids = list(dict.fromkeys(slurm_ids))
+    for first in range(0, len(ids), _IDS_A_CALL):
+        slurm("scancel", "--quiet", *options, *ids[first : first + _IDS_A_CALL])
+
+
+def is_current(folder: SweepFolder, batch: Batch) -> bool:
+    """False in a job that outlived its folder, if the same command has since made a new one."""
+    own_id = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ["SLURM_JOB_ID"]
+    return any(b.name == batch.name and b.job_id in (None, own_id) for b in read_batches(folder))
+
+
+def settle(folder: SweepFolder) -> None:
+    """Record the final states of tasks that did not complete, and ids that were found by name."""
+    found = survey(folder, folder.read())
+    found.require_slurm()
+    ended = _accounted(found)
+    for (number, task), entry in found.queue.items():
+        if entry.state in FAILED_STATES:
+            ended.setdefault(number, {})[str(task)] = entry.state
+    on_disk = {batch.number: batch for batch in read_batches(folder)}
+    for batch in found.batches:
+        settled = dataclasses.replace(batch, ended=batch.ended | ended.get(batch.number, {}))
+        if batch.job_id and settled != on_disk.get(batch.number):
+            settled.save(folder)
+
+
+def _accounted(found: Survey) -> dict[int, dict[str, str]]:
+    """From sacct, where the site has it, for jobs that squeue has forgotten."""
+    numbers = {batch.job_id: batch.number for batch in found.batches if batch.job_id}
+    ended: dict[int, dict[str, str]] = {}
+    with contextlib.suppress(SlurmError):
+        options = ["--noheader", "--allocations", "--parsable2", "--format=JobID,State"]
+        listing = slurm("sacct", *options, f"--jobs={','.join(numbers)}") if numbers else ""
+        failures = "|".join(FAILED_STATES)
+        for job_id, task, state in re.findall(rf"^(\d+)(?:_(\d+))?\|({failures})", listing, re.M):
+            if job_id in numbers:
+                ended.setdefault(numbers[job_id], {})[task or "0"] = state
+    return ended
+
+
+def after_failure(
+    folder: SweepFolder, batch: Batch, job: Job, record: Record, stop_after: int | None
+) -> None:
+    """Free the queue of the runs that this failure dooms."""
+    is_start = not isinstance(job, Run)
+    if not is_start and not (stop_after and _is_setup_error(record)):
+        return
+    manifest = folder.read()
+    found = survey(folder, manifest)
+    batches = [b for b in found.batches if b.submission == batch.submission]
+    submitted = {job_id for b in batches for job_id in b.jobs}
+    peers = [j.id for j in (manifest.starts if is_start else manifest.runs) if j.id in submitted]
+    if stop_after and (
+        cause := _shared_setup_error([found.states[j].record for j in peers], stop_after)
+    ):
+        reason = f"the first {stop_after} jobs all failed before their first step with: {cause}"
+        write_atomically(stop_notice(folder, batch.submission), reason)
+        cancel_jobs(
+            (b.job_id for b in batches if b.job_id and b.kind == "array"), "--state=PENDING"
+        )
+    elif is_start:
+        doomed = (found.states[run.id].slurm_job for run in manifest.runs if run.start == job.id)
+        cancel_jobs(filter(None, doomed), "--state=PENDING")
+
+
+def _is_setup_error(record: Record) -> bool:
+    """Out of memory is not one: it is the answer about that layout."""
+    kinds = (Status.FAILED, Status.BAD_ARGS, Status.NCCL)
+    return record.status in kinds and record.last_iteration is None
+
+
+def _shared_setup_error(records: list[Record], at_least: int) -> str | None:
+    ended = [r for r in records if r.status.has_ended and r.batch and r.status != Status.CANCELLED]
+    if len(ended) < at_least or not all(map(_is_setup_error, ended)):
+        return None
+    # Hosts, ranks, ports and run ids differ between runs that die of one cause.
+    causes = {re.sub(r"\w*\d\w*", "", record.cause or "") for record in ended}
+    return ended[0].cause if len(causes) == 1 else None

@@ -1,0 +1,119 @@
+"""What submitit runs in each Slurm job. Nothing watches from the login node."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import submitit
+
+from megasweep.launchers.slurm import control
+from megasweep.launchers.slurm.allocation import Allocation
+from megasweep.launchers.slurm.script import SETUP_FAILED
+from megasweep.launchers.supervisor import Task, supervise
+from megasweep.sweeps.attempts import Record, Status, new_attempt, now
+from megasweep.sweeps.batches import Batch, stop_notice
+from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.scheduler import SlurmError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    job: Job
+    nodes: int
+    task: Task  # its command starts with srun
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """Frozen at submission: a job reads no config."""
+
+    folder: SweepFolder
+    batch: Batch
+    steps: list[Step]
+    max_requeues: int
+    stop_after_failures: int | None
+
+
+def run_batch(work: Work) -> None:
+    """Exits with 1 unless all its steps completed, so that sacct shows a failure as one."""
+    if not control.is_current(work.folder, work.batch):
+        sys.exit("megasweep: the sweep folder has been replaced since this job was submitted")
+    index = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+    steps = [work.steps[index]] if work.batch.kind == "array" else work.steps
+    output = submitit.JobEnvironment().paths.stdout
+    allocation = Allocation(work.batch.name, output, work.max_requeues)
+    completed = [_run_step(work, step, allocation) for step in steps]
+    if not all(completed):
+        sys.exit(1)
+
+
+def _run_step(work: Work, step: Step, allocation: Allocation) -> bool:
+    folder, job = work.folder, step.job
+    state = folder.state(job)
+    record = state.record
+    if state.attempt and record.batch == work.batch.name:
+        if record.status == Status.RUNNING:  # nothing else ends a supervisor without a word
+            again = not allocation.is_past_requeue_limit
+            cause = "its node died, and Slurm requeued the job"
+            record = dataclasses.replace(
+                record, status=Status.NODE_FAILURE, cause=cause, will_retry=again
+            )
+            state.attempt.write(record)
+        if not record.will_retry:
+            return record.status == Status.COMPLETED
+    lacks_start = isinstance(job, Run) and job.start and not folder.has_start(job.start)
+    stopped = stop_notice(folder, work.batch.submission).exists()
+    if lacks_start or stopped or allocation.is_past_requeue_limit or allocation.signalled:
+        return False
+    record = _attempt(work, step, allocation)
+    while record.will_retry and record.status == Status.HUNG and work.batch.kind == "sequence":
+        allocation.retries_in_place += 1  # a requeue would move the other runs to other nodes
+        record = _attempt(work, step, allocation)
+    allocation.retries_in_place = 0
+    if record.will_retry:
+        _requeue(work, job, record, allocation)
+    elif record.status == Status.TIMEOUT:
+        allocation.signalled = True  # no time is left for later steps
+    elif record.status != Status.COMPLETED:
+        with contextlib.suppress(SlurmError):  # those jobs would still end by themselves
+            control.after_failure(folder, work.batch, job, record, work.stop_after_failures)
+    return record.status == Status.COMPLETED
+
+
+def _attempt(work: Work, step: Step, allocation: Allocation) -> Record:
+    attempt = new_attempt(work.folder.home(step.job))
+    allocation.hosts_in_use = allocation.hosts[: step.nodes]
+    if line := os.environ.get(SETUP_FAILED):
+        cause = f"this line of launcher.setup failed: {line}"
+        output = submitit.JobEnvironment().paths.stdout
+        attempt.log.write_text(f"megasweep: not started, because {cause}\nSee {output}\n")
+        opening = allocation.opening_record()
+        attempt.write(
+            dataclasses.replace(opening, status=Status.FAILED, cause=cause, ended_at=now())
+        )
+        return attempt.read()
+    srun, *rest = step.task.command
+    on_first_nodes = [srun, f"--nodelist={','.join(allocation.hosts_in_use)}", *rest]
+    return supervise(dataclasses.replace(step.task, command=on_first_nodes), attempt, allocation)
+
+
+def _requeue(work: Work, job: Job, record: Record, allocation: Allocation) -> None:
+    if allocation.requeue():
+        deadline = time.monotonic() + 30
+        while not allocation.signalled and time.monotonic() < deadline:
+            time.sleep(0.1)
+        sys.exit(1)
+    if attempt := work.folder.state(job).attempt:
+        attempt.write(dataclasses.replace(record, will_retry=False))
+
+
+def write_report(folder: SweepFolder) -> None:
+    """The last job. It also notes how the others ended, while Slurm still remembers."""
+    with contextlib.suppress(SlurmError):
+        control.settle(folder)
+    sys.exit(subprocess.call([sys.executable, "-P", "-m", "megasweep", "report", folder.root]))

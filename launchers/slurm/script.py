@@ -1,0 +1,51 @@
+"""A batch's sbatch script and its pickle, both in submitit's form.
+
+submitit's own `submit` moves the pickle into place after sbatch, so a kill between the two strands
+the job. Here the batch has one pickle, written first, and each task links to it as it starts.
+"""
+
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from submitit.core.utils import DelayedSubmission
+from submitit.slurm.slurm import _make_sbatch_string
+
+from megasweep.launchers.slurm.site import Options
+
+SETUP_FAILED = "MEGASWEEP_FAILED_SETUP"
+
+
+def script_text(home: Path, name: str, options: Options, setup: Sequence[str]) -> str:
+    is_array = "array" in options
+    task = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}" if is_array else "${SLURM_JOB_ID}"
+    lines = [f'ln -sf work.pkl {shlex.quote(str(home))}/"{task}_submitted.pkl"']
+    if setup:  # a failed line goes to the supervisor, which records it as each run's cause
+        note_failure = f'export {SETUP_FAILED}="${{{SETUP_FAILED}:-$BASH_COMMAND}}"'
+        lines += [f"trap '{note_failure}' ERR", *setup, "trap - ERR"]
+    python = [sys.executable, "-P", "-u", "-m", "submitit.core._submit", str(home)]
+    text = _make_sbatch_string(
+        command=f"exec {shlex.join(python)}",
+        folder=home,
+        job_name=name,
+        setup=lines,
+        wckey=None,  # type: ignore[arg-type]  # sites that track keys refuse submitit's own
+        stderr_to_stdout=True,
+        map_count=1 if is_array else None,  # it only names the output; `options` has the range
+        use_srun=False,  # the supervisor stays outside the container, and calls srun itself
+        additional_parameters=options,
+    )
+    # submitit's warning signal would kill the ranks. The supervisor watches the clock instead.
+    return "".join(
+        line for line in text.splitlines(True) if not line.startswith("#SBATCH --signal=")
+    )
+
+
+def write_script(home: Path, text: str, function: Callable[..., None], *arguments: Any) -> Path:
+    home.mkdir(parents=True, exist_ok=True)
+    DelayedSubmission(function, *arguments).dump(home / "work.pkl")
+    script = home / "submission.sh"
+    script.write_text(text)
+    return script

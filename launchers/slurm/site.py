@@ -1,0 +1,156 @@
+"""What a run asks Slurm for, and whether this cluster could ever give it."""
+
+import functools
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from megasweep.launchers.trainer_command import threads_per_rank
+from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.grid import divisors
+from megasweep.sweeps.records import Job
+from megasweep.sweeps.scheduler import SlurmError, slurm
+from megasweep.sweeps.settings import Launcher
+
+Options = dict[str, Any]  # sbatch's, by long name
+_USABLE = ("idle", "mixed", "allocated", "completing", "planned")
+
+
+@dataclass(frozen=True, order=True)
+class Shape:
+    """Jobs of one shape can share an array."""
+
+    nodes: int
+    gpus_per_node: int  # 0 on a CPU
+    cpus_per_node: int
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    def __str__(self) -> str:
+        gpus = f"{self.gpus_per_node} GPUs and " if self.gpus_per_node else ""
+        return f"{self.nodes} x ({gpus}{self.cpus_per_node} CPUs)"
+
+
+@dataclass(frozen=True)
+class Node:
+    gpus: int
+    cpus: int
+    usable: bool
+
+
+class Site:
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Those of the chosen partitions, or of the default one."""
+        listing = slurm("sinfo", "--noheader", "--all", "--Node", "--format=%P|%N|%c|%T|%G")
+        rows = [line.split("|", 4) for line in listing.splitlines() if line.count("|") >= 4]
+        names = sorted({row[0].rstrip("*") for row in rows})
+        given = self.launcher.partition or self.launcher.sbatch.get("partition")
+        default = [row[0].rstrip("*") for row in rows if row[0].endswith("*")]
+        chosen = str(given).split(",") if given else default or names
+        if unknown := [name for name in chosen if name not in names]:
+            raise UsageError(f"Unknown partition {unknown[0]!r}. {choices(unknown[0], names)}")
+        found = {
+            name: Node(
+                gpus=sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[(,]|$)", gres))),
+                cpus=int(cpus.rstrip("+")),
+                usable=state.rstrip("+-~#") in _USABLE,
+            )
+            for partition, name, cpus, state, gres in rows
+            if partition.rstrip("*") in chosen
+        }
+        return list(found.values())
+
+    @functools.cached_property
+    def max_array_size(self) -> int:
+        """MaxArraySize bounds the indexes, and max_array_tasks their count."""
+        config = slurm("scontrol", "show", "config")
+        limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
+        if (size := min(map(int, limits), default=1001)) == 0:
+            raise UsageError("This cluster has no job arrays. Use launcher.single_allocation=true.")
+        return size
+
+    def shape(self, job: Job) -> Shape:
+        """The fewest nodes over which the ranks spread evenly."""
+        on_cpu = job.device == "cpu"
+        most = self.launcher.gpus_per_node or (job.gpus if on_cpu else self._most_gpus)
+        nodes = next(n for n in divisors(job.gpus) if n >= math.ceil(job.gpus / most))
+        ranks = job.gpus // nodes
+        if on_cpu:
+            return Shape(nodes, 0, ranks * threads_per_rank(job))
+        return Shape(nodes, ranks, ranks * self.launcher.cpus_per_gpu)
+
+    @functools.cached_property
+    def _most_gpus(self) -> int:
+        if most := max((node.gpus for node in self.nodes), default=0):
+            return most
+        raise UsageError(
+            "sinfo shows no GPU in this partition. Choose another with launcher.partition, "
+            "or set launcher.gpus_per_node and launcher.gpu_request=none."
+        )
+
+    def gpu_options(self, shape: Shape) -> Options:
+        launcher = self.launcher
+        if not shape.gpus_per_node or launcher.gpu_request == "none":
+            return {}
+        amount = ":".join(filter(None, [launcher.gpu_type, str(shape.gpus_per_node)]))
+        if launcher.gpu_request == "gres":
+            return {"gres": f"gpu:{amount}"}
+        return {"gpus-per-node": amount}
+
+    def options(self, shape: Shape, changes: Options | None = None) -> Options:
+        launcher = self.launcher
+        named = ("partition", "account", "qos", "constraint", "exclude")
+        options = {
+            **{name: getattr(launcher, name) for name in named},
+            "time": math.ceil(launcher.timeout_min or 0),
+            "nodes": shape.nodes,
+            "ntasks-per-node": 1,
+            "cpus-per-task": shape.cpus_per_node,
+            **self.gpu_options(shape),
+            "requeue": True,
+            **launcher.sbatch,
+            **(changes or {}),
+        }
+        return {
+            name: value
+            for name, value in options.items()
+            if value is not None and value is not False
+        }
+
+    def check(self, shape: Shape, wanted_by: str) -> str | None:
+        """Refuse what Slurm would accept and leave pending for ever. Returns a warning, if any."""
+        nodes = self.nodes
+        try:
+            slurm("sbatch", "--test-only", *as_flags(self.options(shape)), "--wrap=true")
+        except SlurmError as refusal:
+            if is_submit_limit(refusal):
+                return None
+            gpus = shape.gpus_per_node if self.gpu_options(shape) else 0
+            large = [n for n in nodes if n.gpus >= gpus and n.cpus >= shape.cpus_per_node]
+            only_down = sum(node.usable for node in large) < shape.nodes <= len(large)
+            if only_down and "not available" in str(refusal):
+                return (
+                    f"{wanted_by} needs {shape}, and will wait for nodes that are down or drained."
+                )
+            raise UsageError(
+                f"Slurm cannot run {wanted_by}, which needs {shape}; the partition has "
+                f"{len(large)} such nodes. Nothing was submitted.\n{refusal}"
+            ) from None
+        return None
+
+
+def as_flags(options: Options) -> list[str]:
+    return [
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()
+    ]
+
+
+def is_submit_limit(refusal: SlurmError) -> bool:
+    return bool(re.search(r"MaxSubmit|GrpSubmit|temporarily unable to accept", str(refusal)))

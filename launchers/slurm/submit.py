@@ -1,0 +1,225 @@
+"""Turn the jobs that are missing into batches, and hand each to sbatch exactly once."""
+
+import dataclasses
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from megasweep.launchers.slurm.job import Step, Work, run_batch, write_report
+from megasweep.launchers.slurm.script import script_text, write_script
+from megasweep.launchers.slurm.site import Options, Shape, Site, as_flags, is_submit_limit
+from megasweep.launchers.supervisor import Task
+from megasweep.launchers.trainer_command import TrainerCommand
+from megasweep.launchers.watchdog import patience_for
+from megasweep.sweeps.batches import Batch
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.records import Job, Run, digest
+from megasweep.sweeps.scheduler import SlurmError, slurm
+from megasweep.sweeps.states import Survey
+
+_REPORT_SHAPE = Shape(nodes=1, gpus_per_node=0, cpus_per_node=1)
+_REPORT_OPTIONS: Options = {
+    "time": 15,
+    **dict.fromkeys(("exclusive", "mem-per-gpu", "cpus-per-gpu", "gres", "gpus", "gpus-per-node")),
+    "cpus-per-task": 1,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call of sbatch to come."""
+
+    shape: Shape
+    jobs: list[Job]
+    at_once: int | None = None
+    lane: int | None = None  # the arrays of a lane run one after another
+
+
+def step_for(job: Job, site: Site, trainer: TrainerCommand, *options: str) -> Step:
+    """srun starts one task on each node, and the task forks that node's ranks."""
+    shape = site.shape(job)
+    resources = {
+        "nodes": shape.nodes,
+        "ntasks": shape.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": site.launcher.sbatch.get("cpus-per-task") or shape.cpus_per_node,
+        **site.gpu_options(shape),
+        "kill-on-bad-exit": 1,  # or the other nodes would wait for a crashed rank
+        "export": "ALL",  # even where the site's default is NONE
+    }
+    srun = ["srun", *as_flags(resources), *trainer.srun_options(job), *site.launcher.srun]
+    task = Task(
+        command=[*srun, *trainer.command(job, "--nodes", str(shape.nodes), *options)],
+        env=trainer.env(job),
+        secret_env=job.secret_env,
+        patience=patience_for(job, site.launcher),
+    )
+    return Step(job=job, nodes=shape.nodes, task=task)
+
+
+def requests_for(jobs: Sequence[Job], site: Site) -> list[Request]:
+    """Starts come first."""
+    shapes = [site.shape(job) for job in jobs]
+    if site.launcher.single_allocation:
+        largest = Shape(*map(max, zip(*map(dataclasses.astuple, set(shapes)), strict=True)))
+        return [Request(largest, list(jobs))]
+    alike: dict[tuple[bool, Shape], list[Job]] = {}
+    for job, shape in zip(jobs, shapes, strict=True):
+        alike.setdefault((isinstance(job, Run), shape), []).append(job)
+    size = site.max_array_size
+    arrays = [
+        Request(shape, members[first : first + size])
+        for (_, shape), members in sorted(alike.items())
+        for first in range(0, len(members), size)
+    ]
+    starts = [array for array in arrays if not isinstance(array.jobs[0], Run)]
+    limit = site.launcher.max_parallel
+    return [*_throttled(starts, limit), *_throttled(arrays[len(starts) :], limit)]
+
+
+def _throttled(arrays: list[Request], limit: int | None) -> Iterator[Request]:
+    """Slurm limits one array at a time, so the limit is shared out among lanes of arrays."""
+    lanes = min(limit or 1, len(arrays))
+    for position, array in enumerate(arrays):
+        if limit is None:
+            yield array
+        else:
+            lane = position % lanes
+            yield dataclasses.replace(
+                array, at_once=limit // lanes + (lane < limit % lanes), lane=lane
+            )
+
+
+def most_hours(requests: Sequence[Request], site: Site) -> tuple[float, float]:
+    """GPU-hours and CPU-hours, if every job runs to its limit and is requeued to the last."""
+    launcher = site.launcher
+    gpus = cpus = 0.0
+    for request in requests:
+        tasks = 1 if launcher.single_allocation else len(request.jobs)
+        hours = tasks * site.options(request.shape)["time"] / 60 * (1 + launcher.max_requeues)
+        gpus += hours * request.shape.gpus
+        cpus += hours * request.shape.nodes * request.shape.cpus_per_node
+    return gpus, cpus
+
+
+def sbatch_environment(secrets: Mapping[str, str]) -> dict[str, str]:
+    """Inside a job, that job's own variables would leak into the new one."""
+    leaks = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if "SLURM_JOB_ID" in os.environ else ()
+    kept = {k: v for k, v in os.environ.items() if k == "SLURM_CONF" or not k.startswith(leaks)}
+    return kept | dict(secrets)
+
+
+class Submitter:
+    def __init__(self, site: Site, trainer: TrainerCommand, found: Survey) -> None:
+        self._site, self._trainer, self._folder = site, trainer, trainer.folder
+        self._found = found
+        self._first = self._next = max((batch.number for batch in found.batches), default=0) + 1
+        self._active = [batch for batch in found.active if batch.kind != "report"]
+        self._lanes: dict[int | None, Batch] = {}
+        self.submitted: list[Batch] = []
+
+    def scripts(self, requests: Sequence[Request]) -> Iterator[tuple[str, list[Step]]]:
+        """What `submit` would write, with nothing written."""
+        for request in [*requests, Request(_REPORT_SHAPE, [])]:
+            _, text, steps = self._prepare(request)
+            self._next += 1
+            yield text, steps
+
+    def submit(self, requests: Sequence[Request], secrets: Mapping[str, str], lock: int) -> None:
+        """Under a limit on submitted jobs, as many go in as fit before the error is raised."""
+        waiting = deque(requests)
+        while waiting:
+            request = waiting.popleft()
+            try:
+                self._lanes[request.lane] = self._sbatch(request, secrets, lock)
+            except SlurmError as refusal:
+                half = len(request.jobs) // 2
+                if not (half and is_submit_limit(refusal)) or self._site.launcher.single_allocation:
+                    raise
+                for part in (request.jobs[half:], request.jobs[:half]):
+                    waiting.appendleft(dataclasses.replace(request, jobs=part))
+
+    def submit_report(self, lock: int) -> None:
+        """Unless a report job is already waiting for everything that is queued."""
+        queued = [batch for batch in self._found.active if batch.kind == "report"]
+        newest = max((batch.number for batch in self._active), default=0)
+        if self._active and not any(batch.number > newest for batch in queued):
+            self._sbatch(Request(_REPORT_SHAPE, []), {}, lock)
+
+    def _prepare(self, request: Request) -> tuple[Batch, str, list[Step]]:
+        launcher, ids = self._site.launcher, [job.id for job in request.jobs]
+        attempts = {job: self._found.states[job].attempt for job in ids}
+        batch = Batch(
+            number=self._next,
+            name=f"megasweep-{digest(str(self._folder.root), self._next, ids)}",
+            submission=self._first,
+            kind="report" if not ids else "sequence" if launcher.single_allocation else "array",
+            jobs=ids,
+            tried={job: attempt.number for job, attempt in attempts.items() if attempt},
+            owner=os.getuid(),
+        )
+        changes = {} if ids else _REPORT_OPTIONS | launcher.report_sbatch
+        if batch.kind == "array":
+            changes = {
+                "array": f"0-{len(ids) - 1}" + (f"%{request.at_once}" * bool(request.at_once))
+            }
+        options = self._site.options(request.shape, changes)
+        text = script_text(batch.home(self._folder), batch.name, options, launcher.setup)
+        return batch, text, [step_for(job, self._site, self._trainer) for job in request.jobs]
+
+    def _after(self, request: Request) -> list[Batch]:
+        if not request.jobs:
+            return self._active
+        starts = {job.start for job in request.jobs if isinstance(job, Run)}
+        earlier = [batch for batch in self._active if not starts.isdisjoint(batch.jobs)]
+        in_lane = self._lanes.get(request.lane) if request.lane is not None else None
+        return [*earlier, in_lane] if in_lane else earlier
+
+    def _sbatch(self, request: Request, secrets: Mapping[str, str], lock: int) -> Batch:
+        batch, text, steps = self._prepare(request)
+        launcher, home = self._site.launcher, batch.home(self._folder)
+        work = Work(
+            folder=self._folder,
+            batch=batch,
+            steps=steps,
+            max_requeues=launcher.max_requeues,
+            stop_after_failures=launcher.stop_after_failures,
+        )
+        call: tuple[Callable[..., None], object] = (
+            (run_batch, work) if steps else (write_report, self._folder)
+        )
+        script = write_script(home, text, *call)
+        batch.save(self._folder)
+        # afterany, not afterok: a job that waits for a failed one would be pending for ever.
+        after = ":".join(dict.fromkeys(str(earlier.job_id) for earlier in self._after(request)))
+        # The name is repeated here, where it also wins over a user's SBATCH_JOB_NAME.
+        flags = [
+            "--parsable",
+            f"--job-name={batch.name}",
+            *[f"--dependency=afterany:{after}"] * bool(after),
+        ]
+        try:
+            # sbatch holds the folder's lock too, so the next command sees whatever it submitted.
+            answer = slurm(
+                "sbatch", *flags, str(script), env=sbatch_environment(secrets), pass_fds=[lock]
+            )
+        except SlurmError as refusal:
+            if is_submit_limit(
+                refusal
+            ):  # after any other error the job may exist, so its record stays
+                shutil.rmtree(home)
+            raise
+        batch = dataclasses.replace(batch, job_id=answer.split()[-1].partition(";")[0])
+        batch.save(self._folder)
+        self._next += 1
+        self.submitted.append(batch)
+        if steps:
+            self._active.append(batch)
+        return batch
+
+
+def require_plain_path(root: os.PathLike[str]) -> None:
+    if any(character in os.fspath(root) for character in "%\\\n"):
+        raise UsageError(f"Slurm cannot write logs under {root}. Choose an out= without % or \\.")

@@ -1,0 +1,72 @@
+"""Notice a run that has stopped making progress."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megasweep.analysis.megatron_log import logged_iteration
+from megasweep.sweeps.records import Job
+from megasweep.sweeps.settings import Launcher
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patience:
+    factor: float
+    least_s: float
+    startup_s: float
+    log_interval: int
+    pause_intervals: tuple[int, ...]  # at multiples of these, Megatron evaluates, saves or ends
+    eval_iters: int
+
+
+def patience_for(job: Job, launcher: Launcher) -> Patience | None:
+    def number(flag: str) -> int:
+        return int(value) if (value := job.flag(flag) or "").isdecimal() else 0
+
+    if launcher.hang_factor is None:
+        return None
+    pauses = map(number, ("--eval-interval", "--save-interval", "--train-iters"))
+    return Patience(
+        factor=launcher.hang_factor,
+        least_s=60 * launcher.hang_min,
+        startup_s=60 * launcher.startup_min,
+        log_interval=number("--log-interval") or 1,
+        pause_intervals=tuple(filter(None, pauses)),
+        eval_iters=number("--eval-iters"),
+    )
+
+
+class Watchdog:
+    """Only a new iteration is progress: a hung job may well go on printing warnings."""
+
+    def __init__(self, patience: Patience, clock: Callable[[], float] = time.monotonic) -> None:
+        self._patience, self._clock = patience, clock
+        self._iteration: int | None = None
+        self._since = clock()
+        self._step_times: deque[float] = deque(maxlen=9)
+
+    def see(self, output: str) -> None:
+        iteration = logged_iteration(output)
+        if iteration is None or (self._iteration is not None and iteration <= self._iteration):
+            return
+        if self._iteration is not None:
+            self._step_times.append((self._clock() - self._since) / (iteration - self._iteration))
+        self._iteration, self._since = iteration, self._clock()
+
+    def complaint(self) -> str | None:
+        if (silence := self._clock() - self._since) <= self._allowance():
+            return None
+        where = "start-up" if self._iteration is None else f"iteration {self._iteration}"
+        return f"no progress for {silence:.0f} s after {where}"
+
+    def _allowance(self) -> float:
+        patience = self._patience
+        if self._iteration is None or not self._step_times:
+            return patience.startup_s * (1 if self._iteration is None else patience.log_interval)
+        step_s = sorted(self._step_times)[len(self._step_times) // 2]
+        usual = max(patience.least_s, patience.factor * step_s * patience.log_interval)
+        before_next_line = range(self._iteration, self._iteration + patience.log_interval)
+        if any(n % every == 0 for every in patience.pause_intervals for n in before_next_line):
+            return max(usual, patience.startup_s) + 2 * patience.eval_iters * step_s
+        return usual

@@ -1,0 +1,26 @@
+"""Arguments that several commands take."""
+
+import argparse
+from pathlib import Path
+
+from megasweep.sweeps.folder import SweepFolder
+
+
+def folder_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"megasweep {command}", description=description)
+    parser.add_argument(
+        "folder",
+        type=lambda text: SweepFolder(Path(text).expanduser().absolute()),
+        metavar="DIR",
+        help="the sweep's out= folder",
+    )
+    return parser
+
+
+def config_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"megasweep {command}", description=description)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="see `run --help`")
+    parser.add_argument("--config-dir", "-cd", help="a folder with your own configs and options")
+    parser.add_argument("--config-name", "-cn", default="config", help="the config to start from")
+    parser.add_argument("--multirun", "-m", action="store_true", help="accepted, and not needed")
+    return parser

@@ -1,0 +1,50 @@
+"""How a sweep ends in the terminal: the results, each failure's cause and log, and the report."""
+
+from collections.abc import Sequence
+
+from megasweep.analysis.formats import number
+from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.records import Run
+from megasweep.terminal import print_table, say
+
+
+def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
+    """Returns the exit code: 1 unless all of `runs` have completed."""
+    from megasweep.analysis.comparison import compare  # pandas and matplotlib take a second
+    from megasweep.analysis.frames import load
+    from megasweep.analysis.report import write_report
+
+    results = load(folder.root)
+    by_id = {run.row["run_id"]: run for group in compare(results) for run in group.runs}
+    ours = [by_id[run.id] for run in runs]
+    on_cpu = any(run.device == "cpu" for run in runs)
+    say("")
+    print_table(
+        [
+            "run",
+            "status",
+            ">loss",
+            ">val loss",
+            ">CPU step ms" if on_cpu else ">step ms",
+            ">loss gap",
+        ],
+        (
+            [
+                run.row["name"],
+                run.row["status"],
+                number(run.row["final_loss"], ".5f"),
+                number(run.row["val_loss"], ".5f"),
+                number(run.row["step_ms_median"], ",.1f"),
+                "reference" if run.is_reference else number(run.largest_gap, ".1e"),
+            ]
+            for run in ours
+        ),
+    )
+    failed = [run.row for run in ours if not run.completed]
+    for row in failed:
+        say(f"\n{row['name']}: {row['status']}: {row['cause'] or 'not started'}")
+        if row["source"]:
+            say(f"  log: {row['source']}")
+    write_report(results, folder.report_path, folder.root.name)
+    say(f"\nReport: {folder.report_path}")
+    return 1 if failed else 0

@@ -1,0 +1,96 @@
+"""Following a sweep from outside: its status rows, waiting for it, and finding a run by name."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from megasweep.analysis.megatron_log import Launch, read_tail
+from megasweep.conclusion import conclude
+from megasweep.sweeps.attempts import Status
+from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.folder import State, SweepFolder
+from megasweep.sweeps.records import Run
+from megasweep.sweeps.states import Survey, survey
+from megasweep.terminal import say
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
+_MOST_CHOICES = 12
+
+
+def status_row(run: Run, state: State) -> dict[str, Any]:
+    launch = read_tail(state.log) if state.log else Launch()
+    loss = launch.steps[-1].loss if launch.steps else math.nan
+    return {
+        "id": run.id,
+        "name": run.name,
+        "status": state.status,
+        "attempts": state.attempt.number if state.attempt else 0,
+        "last_iteration": launch.last_iteration,
+        "train_iters": run.settings["train.train_iters"],
+        "loss": loss if math.isfinite(loss) else None,
+        "seconds_left": _seconds_left(launch) if state.status == Status.RUNNING else None,
+        "cause": state.record.cause,
+        "log": state.log and str(state.log),
+        "slurm_job": state.slurm_job or state.record.slurm_job,
+        "hosts": state.record.hosts,
+    }
+
+
+def _seconds_left(launch: Launch) -> int | None:
+    times = [step.step_ms for step in launch.steps[1:] if step.step_ms > 0]
+    if not times or not launch.train_iters:
+        return None
+    return round(
+        (launch.train_iters - launch.steps[-1].iteration) * statistics.median(times) / 1000
+    )
+
+
+def summary(found: Survey, runs: Sequence[Run]) -> str:
+    statuses = Counter(found.states[run.id].status for run in runs)
+    return ", ".join(f"{statuses[status]} {status}" for status in Status if statuses[status])
+
+
+def watch(
+    folder: SweepFolder, runs: Sequence[Run], sleep: Callable[[float], None] = time.sleep
+) -> Iterator[Survey]:
+    """A survey now and then, until nothing more will happen to `runs`."""
+    manifest, pause = folder.read(), _FIRST_PAUSE_S
+    while True:
+        launching = folder.is_locked()  # before the survey, which then sees all that was launched
+        found = survey(folder, manifest)
+        yield found
+        unfinished = [s for run in runs if not (s := found.states[run.id]).status.has_ended]
+        if found.slurm_error and unfinished and "was not found" in str(found.slurm_error):
+            raise found.slurm_error
+        alive = launching or found.slurm_error or any(s.slurm_job for s in unfinished)
+        if not unfinished or not (alive or any(s.status == Status.RUNNING for s in unfinished)):
+            return
+        sleep(pause)
+        pause = min(1.05 * pause, _LONGEST_PAUSE_S)  # the scheduler is shared
+
+
+def wait_for(folder: SweepFolder, runs: Sequence[Run]) -> int:
+    """Returns the exit code of `run`. Interrupting this stops no job."""
+    said = None
+    for found in watch(folder, runs):
+        line = str(found.slurm_error or summary(found, runs))
+        if line != said:
+            say(f"{time.strftime('%H:%M:%S')} {line}")
+            said = line
+    return conclude(folder, runs)
+
+
+def find_run(runs: Sequence[Run], given: str) -> Run:
+    """By its name, or by the start of its id or name."""
+    matches = [run for run in runs if run.name == given]
+    matches = matches or [
+        run for run in runs if run.id.startswith(given) or run.name.startswith(given)
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    problem = f"{len(matches)} runs start with" if matches else "No run is called"
+    names = [run.name for run in (matches or runs)[:_MOST_CHOICES]]
+    raise UsageError(f"{problem} {given!r}. {choices(given, names)}")

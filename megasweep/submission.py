@@ -1,0 +1,111 @@
+"""Carry out a plan on Slurm: check, say what it can cost, submit, and leave."""
+
+import shlex
+from collections.abc import Sequence
+
+from megasweep.analysis.formats import count
+from megasweep.conclusion import conclude
+from megasweep.execution import announce, wait_notice
+from megasweep.following import wait_for
+from megasweep.launchers.frozen_code import freeze_code
+from megasweep.launchers.slurm.site import Site
+from megasweep.launchers.slurm.submit import (
+    Request,
+    Submitter,
+    most_hours,
+    requests_for,
+    require_plain_path,
+)
+from megasweep.launchers.trainer_command import TrainerCommand
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.folder import Manifest, SweepFolder
+from megasweep.sweeps.plan import Plan
+from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.scheduler import SlurmError
+from megasweep.sweeps.states import Survey, missing_jobs, survey
+from megasweep.terminal import say
+
+
+def run_on_slurm(plan: Plan) -> int:
+    folder, site = SweepFolder(plan.out), Site(plan.launcher)
+    require_plain_path(folder.root)
+    # Checked before the lock, so that a refused sweep leaves no folder.
+    found, jobs = _what_is_missing(folder, plan.manifest)
+    for shape, name in {r.shape: r.jobs[-1].name for r in _requests(jobs, site)}.items():
+        if warning := site.check(shape, name):
+            say(warning)
+    trainer = TrainerCommand.prepare(folder, plan.launcher, plan.runs, say)
+    if plan.launcher.dry_run:
+        announce(plan, found, jobs)
+        _show(Submitter(site, trainer, found), _requests(jobs, site), site)
+        return 0
+    with folder.locked(lambda: wait_notice(folder)) as lock:
+        manifest = folder.add(plan.manifest)
+        found, jobs = _what_is_missing(folder, manifest)
+        announce(plan, found, jobs)
+        for batch in found.active:
+            batch.save(folder)  # with its id, if a killed command had not recorded that
+        freeze_code(folder)
+        _submit(plan, Submitter(site, trainer, found), _requests(jobs, site), site, lock)
+    if plan.launcher.wait:
+        return wait_for(folder, manifest.runs)
+    if not jobs and not any(state.slurm_job for state in found.states.values()):
+        return conclude(folder, manifest.runs)
+    say(f"Follow it with: megasweep wait {shlex.quote(str(folder.root))}")
+    return 0
+
+
+def _what_is_missing(folder: SweepFolder, manifest: Manifest) -> tuple[Survey, list[Job]]:
+    found = survey(folder, manifest)
+    found.require_slurm()
+    return found, missing_jobs(folder, manifest, found)
+
+
+def _requests(jobs: Sequence[Job], site: Site) -> list[Request]:
+    return requests_for(jobs, site) if jobs else []
+
+
+def _say_cost(requests: Sequence[Request], site: Site) -> None:
+    gpu_hours, cpu_hours = most_hours(requests, site)
+    cost = f"{gpu_hours:,.1f} GPU-hours" + ("" if gpu_hours else f" and {cpu_hours:,.1f} CPU-hours")
+    launcher = site.launcher
+    say(
+        f"It can cost at most {cost}, if every job runs for timeout_min={launcher.timeout_min:g} "
+        f"and is requeued max_requeues={launcher.max_requeues} times."
+    )
+
+
+def _show(submitter: Submitter, requests: Sequence[Request], site: Site) -> None:
+    if requests:
+        _say_cost(requests, site)
+        for text, steps in submitter.scripts(requests):
+            say(f"\n{text}")
+            for step in steps:
+                say(f"# {step.job.name}:\n#   {shlex.join(step.task.command)}")
+    say("\nThis was a dry run: nothing was written or submitted.")
+
+
+def _submit(
+    plan: Plan, submitter: Submitter, requests: Sequence[Request], site: Site, lock: int
+) -> None:
+    if requests:
+        _say_cost(requests, site)
+    try:
+        submitter.submit(requests, plan.secrets, lock)
+    except (SlurmError, OSError) as error:
+        in_queue = {job for batch in submitter.submitted for job in batch.jobs}
+        runs = [job.id for request in requests for job in request.jobs if isinstance(job, Run)]
+        raise UsageError(
+            f"Submitted {len(in_queue.intersection(runs))} of {count(len(runs), 'run')}, and then: "
+            f"{error}\nThose stay in the queue. The same command submits the rest later."
+        ) from None
+    try:
+        submitter.submit_report(lock)
+    except SlurmError as refusal:
+        say(
+            f"No job will write the report ({refusal}). Use `megasweep wait` or `report`, or give "
+            "that job another partition with +launcher.report_sbatch.partition=NAME."
+        )
+    for batch in submitter.submitted:
+        what = count(len(batch.jobs), "job") if batch.jobs else "the report"
+        say(f"Submitted {what} as Slurm job {batch.job_id}.")

@@ -1,0 +1,78 @@
+"""Asking Slurm, through its own commands."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from megasweep.sweeps.errors import UsageError
+
+FAILED_STATES = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+)
+_TIMEOUT_S = 120
+
+
+class SlurmError(UsageError):
+    """A Slurm command is missing, or has refused."""
+
+
+def slurm(*command: str, env: Mapping[str, str] | None = None, pass_fds: Sequence[int] = ()) -> str:
+    """The command's output."""
+    # The user's own defaults, such as SQUEUE_PARTITION, would hide jobs or keep them alive.
+    filters = ("SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_")
+    clean = {k: v for k, v in (env or os.environ).items() if not k.startswith(filters)}
+    try:
+        result = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            stdin=subprocess.DEVNULL,
+            env=clean,
+            pass_fds=pass_fds,
+            timeout=_TIMEOUT_S,
+        )
+    except FileNotFoundError:
+        raise SlurmError(f"{command[0]} was not found. Use a Slurm login node.") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} gave no answer in {_TIMEOUT_S} s. Try again.") from None
+    if result.returncode:
+        lines = (line.removeprefix(f"{command[0]}: error: ") for line in result.stderr.splitlines())
+        raise SlurmError(f"{command[0]}: {'; '.join(filter(None, lines))}")
+    return result.stdout
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A job, or one task of a job array."""
+
+    name: str
+    job_id: str
+    index: int
+    state: str
+    reason: str
+
+    @property
+    def is_active(self) -> bool:
+        return self.state != "COMPLETED" and self.state not in FAILED_STATES
+
+
+def read_queue(owner: int) -> list[Entry]:
+    """In one query: a user's jobs, and those that ended so lately that Slurm still knows them."""
+    options = ["--noheader", "--array", "--all", "--states=all", f"--user={owner}"]
+    entries = []
+    for line in slurm("squeue", *options, "--format=%F|%K|%T|%r|%j").splitlines():
+        if line.count("|") >= 4:
+            job_id, index, state, reason, name = line.split("|", 4)
+            entries.append(
+                Entry(name, job_id, int(index) if index.isdecimal() else 0, state, reason)
+            )
+    return entries
