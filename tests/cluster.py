@@ -1,0 +1,66 @@
+"""Driving the Slurm sandbox, and the ranks that run in it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from megasweep.analysis.megatron_log import read_tail
+from tests.helpers import ROOT, megasweep, statuses, wait_until
+
+SANDBOX = os.environ.get("MEGASWEEP_TEST_SLURM")
+ON_SLURM = ["launcher=slurm", "hardware=cpu"]
+HELD = ["launcher=slurm", "hardware=h100", "+launcher.sbatch.hold=true"]
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def queue(fields="%i"):
+    return slurm("squeue", "--noheader", "--array", f"--format={fields}").splitlines()
+
+
+def accounted(job):
+    """sacct lags by seconds."""
+
+    def final_state():
+        state = slurm("sacct", "-nXP", "--format=State", f"--jobs={job}").partition(" ")[0]
+        return state not in ("", "PENDING", "RUNNING", "REQUEUED") and state
+
+    return wait_until(final_state)
+
+
+def power(action, node):
+    slurm(ROOT / "tests/slurm-sandbox", f"node-{action}", SANDBOX, node)
+
+
+def freeze_at(out, iteration, attempt=1):
+    """Stop a sweep's one run once it has logged `iteration`, and return its ranks in order."""
+
+    def reached():
+        logs = Path(out).glob(f"runs/*/attempt-{attempt}/train.log")
+        return next(
+            (log for log in logs if (read_tail(log).last_iteration or 0) >= iteration), None
+        )
+
+    folder = str(wait_until(reached, seconds=400).parent)
+    family = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            variables = process.environ()
+            if variables.get("MEGASWEEP_ATTEMPT") == folder and "python" in process.name():
+                family.append((variables["SLURM_PROCID"], process.pid, process))
+    parents = [process for *_, process in family]
+    ranks = [process for *_, process in sorted(family) if process.parent() in parents]
+    ranks = [rank for rank in ranks if rank.parent().parent() not in parents]  # not their helpers
+    ranks[-1].send_signal(signal.SIGSTOP)
+    return ranks
+
+
+def finish(out, expect):
+    megasweep("wait", out, expect=expect)
+    return statuses(out)

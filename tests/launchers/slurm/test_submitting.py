@@ -1,0 +1,222 @@
+"""What reaches the queue. Most jobs here are held, so nothing is trained."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from megasweep import load
+from megasweep.cli import main
+from tests.cluster import HELD, ON_SLURM, accounted, finish, queue, slurm
+from tests.helpers import MEGASWEEP, megasweep, statuses, wait_until, write
+
+SEEDS = [*HELD, "parity=false", "train.seed=range(1,8)", "out=o"]
+# Stops the submitter dead, just before or just after the Nth call of the real sbatch.
+KILLED_SUBMITTER = """
+import itertools, os, sys
+from megasweep.cli import main
+from megasweep.launchers.slurm import submit
+real, calls, (when, nth) = submit.slurm, itertools.count(1), sys.argv[1:3]
+def slurm(*command, **options):
+    last = next(calls) == int(nth)
+    if last and when == "before": os.kill(os.getpid(), 9)
+    answer = real(*command, **options)
+    if last: os.kill(os.getpid(), 9)
+    return answer
+submit.slurm = slurm
+main(sys.argv[3:])
+"""
+
+
+def submitted(out):
+    """How often each run is in the queue, found through the batches' own names."""
+    batches = [json.loads(f.read_text()) for f in Path(out).glob("slurm/*/batch.json")]
+    jobs = {batch["name"]: batch["jobs"] for batch in batches}
+    tasks = [line.split() for line in queue("%j %K")]
+    counts = Counter(jobs[name][int(index)] for name, index in tasks if index != "N/A")
+    return [counts[run["id"]] for run in statuses(out)]
+
+
+def test_each_run_gets_its_own_shape_and_waits_for_its_start():
+    sweep = ["gpus=1,4,6,16", "parallel=dp_only", "train.global_batch_size=96", "out=o"]
+    result = megasweep("run", *HELD, *sweep, "launcher.timeout_min=30")
+    assert "at most 42.0 GPU-hours" in result.stdout  # (1 + 1 + 4 + 6 + 16) x 0.5 h x 3 tries
+    jobs = sorted((line.split("|") for line in queue("%F|%D|%b|%E")), key=lambda job: int(job[0]))
+    assert [(nodes, gres.rpartition(":")[2]) for _, nodes, gres, _ in jobs] == [
+        ("1", "1"),
+        ("1", "1"),
+        ("1", "4"),
+        ("2", "3"),
+        ("4", "4"),
+        ("1", "N/A"),
+    ]
+    assert all(job[3].startswith(f"afterany:{jobs[0][0]}_") for job in jobs[1:5])
+    assert all(f"afterany:{job[0]}_" in jobs[5][3] for job in jobs[:5])
+    assert {(run["status"], run["cause"]) for run in statuses("o")} <= {
+        ("pending", "Slurm: JobHeldUser"),
+        ("pending", "Slurm: Dependency"),
+    }
+
+
+def test_arrays_are_split_at_the_sites_limit_and_share_max_parallel():
+    megasweep("run", *SEEDS, "train.seed=range(1,2004)", "launcher.max_parallel=2")
+    arrays = slurm("squeue", "--noheader", "--sort=i", "--format=%K|%E").splitlines()[:3]
+    assert [array.split("|")[0] for array in arrays] == ["0-1000%1", "0-1000%1", "0%1"]
+    assert ["afterany" in array for array in arrays] == [False, False, True]
+    assert set(submitted("o")) == {1}
+
+
+def test_a_dry_run_prints_the_scripts_that_a_real_one_writes(tmp_path):
+    write(
+        tmp_path / "conf/launcher/site.yaml",
+        "defaults: [slurm]\npartition: urgent\nexclude: [n1, n2]\ngpu_request: gpus-per-node\n"
+        "setup: [module load cuda]\nsrun: [--mpi=none]\n"
+        "sbatch: {hold: true, comment: 'it''s $(mine) \"too\"'}",
+    )
+    command = ["run", "--config-dir=conf", "launcher=site", "hardware=h100", "gpus=8", "out=my 'o'"]
+    printed = megasweep(*command, "launcher.dry_run=true").stdout
+    assert (queue(), list(tmp_path.iterdir())) == ([], [tmp_path / "conf"])
+    megasweep(*command)
+    scripts = [script.read_text() for script in tmp_path.glob("my*/slurm/*/submission.sh")]
+    assert [script in printed and "module load cuda" in script for script in scripts] == [True] * 3
+    assert "--gpus-per-node=4 --kill-on-bad-exit=1 --export=ALL --mpi=none" in printed
+    assert set(queue("%P|%x|%k")) == {'urgent|n[1-2]|it\'s $(mine) "too"'}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("gpus=32 train.global_batch_size=64", "needs 8 x (4 GPUs and 16 CPUs)"),
+        ("gpus=8 launcher.gpus_per_node=8", "has 0 such nodes"),
+        ("gpus=16 launcher.exclude=n1,n2", "Nothing was submitted"),
+        ("launcher.partition=bach", "Did you mean batch?"),
+        ("launcher.constraint=nothing", "Invalid feature"),
+        ("+launcher.sbatch.nothing=1", "unrecognized option"),
+        ("+launcher.sbatch.time=1:00:00", "launcher.timeout_min"),
+        ("launcher.account='a\nb'", "one line"),
+        ("out=100%", "without %"),
+    ],
+)
+def test_what_could_never_run_is_refused_before_submission(capsys, overrides, message):
+    assert main(["run", *HELD, *overrides.split(" ")]) == 2
+    assert message in capsys.readouterr().err
+    assert (queue(), list(Path().iterdir())) == ([], [])
+
+
+def test_a_drained_node_is_waited_for():
+    slurm("scontrol", "update", "node=n4", "state=drain", "reason=test")
+    try:
+        assert "will wait for nodes" in megasweep("run", *HELD, "gpus=16").stdout
+    finally:
+        slurm("scontrol", "update", "node=n4", "state=resume")
+
+
+@pytest.mark.parametrize(("when", "nth"), [("before", 1), ("after", 1), ("after", 2), ("after", 3)])
+def test_a_killed_submitter_leaves_every_run_submitted_once(when, nth):
+    command = ["run", *SEEDS, "gpus=1,2", "parallel=dp_only"]
+    killed = subprocess.run([sys.executable, "-c", KILLED_SUBMITTER, when, str(nth), *command])
+    assert killed.returncode == -signal.SIGKILL
+    megasweep(*command)
+    assert submitted("o") == [1] * 14
+    assert queue("%K").count("N/A") == 1  # one job for the report
+
+
+def test_a_job_whose_submitter_was_killed_still_runs():
+    command = ["run", *ON_SLURM, "parity=false", "train.train_iters=2", "out=o"]
+    subprocess.run([sys.executable, "-c", KILLED_SUBMITTER, "after", "1", *command])
+    assert [run["status"] for run in finish("o", 0)] == ["completed"]
+    wait_until(lambda: not queue())
+    assert "1 already completed" in megasweep(*command).stdout
+    assert queue() == []
+
+
+def test_two_commands_at_once_submit_each_run_once():
+    both = [subprocess.Popen([*MEGASWEEP, "run", *SEEDS]) for _ in range(2)]
+    assert [command.wait() for command in both] == [0, 0]
+    assert submitted("o") == [1] * 7
+
+
+@pytest.fixture
+def limit_of_three():
+    """A QOS that lets a user have three jobs in the queue."""
+    slurm("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPerUser=3")
+    yield
+    slurm("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPerUser=-1")
+
+
+def test_under_a_submit_limit_the_same_command_carries_on(request):
+    request.getfixturevalue("limit_of_three")
+    error = megasweep("run", *SEEDS, expect=2).stderr
+    assert "Submitted 3 of 7 runs" in error
+    assert "QOSMaxSubmitJobPerUserLimit" in error
+    assert submitted("o") == [1, 1, 1, 0, 0, 0, 0]
+    assert {run["status"] for run in statuses("o")} == {"pending"}
+    slurm("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPerUser=100")
+    assert "3 already in Slurm's queue" in megasweep("run", *SEEDS).stdout
+    assert submitted("o") == [1] * 7
+
+
+def test_a_full_disk_is_named_and_the_same_command_carries_on(tmp_path):
+    (disk := tmp_path / "o").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512k", "tmpfs", disk], check=True)
+    try:
+        megasweep("run", *SEEDS, "train.seed=1")
+        subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
+        assert "No space left on device" in megasweep("run", *SEEDS, expect=2).stderr
+        assert submitted("o") == [1]
+        (disk / "filler").unlink()
+        megasweep("run", *SEEDS)
+        assert submitted("o") == [1] * 7
+    finally:
+        subprocess.run(["umount", disk], check=True)
+
+
+def test_cancelled_runs_stay_cancelled_until_the_command_is_repeated():
+    megasweep("run", *SEEDS)
+    first, second, *_ = statuses("o")
+    megasweep("cancel", "o", first["name"])
+    slurm("scancel", second["slurm_job"])  # Slurm keeps no trace of a task that was still pending
+    assert [run["status"] for run in statuses("o")] == ["cancelled"] * 2 + ["pending"] * 5
+    assert "it is pending" in megasweep("logs", "o", statuses("o")[2]["id"][:6], expect=2).stderr
+    assert "Cancelled 5 runs" in megasweep("cancel", "o").stdout
+    assert queue() == []
+    assert set(load("o").runs["status"]) == {"cancelled"}
+    megasweep("run", *SEEDS)
+    assert submitted("o") == [1] * 7
+
+
+def test_a_refresh_asks_slurm_once(monkeypatch):
+    megasweep("run", *SEEDS, "gpus=1,2")
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda c, **k: (commands.append(c[0]), run(c, **k))[1])
+    assert main(["status", "o"]) == 0
+    assert commands == ["squeue"]
+
+
+def test_a_failed_start_leaves_nothing_pending():
+    megasweep("run", *ON_SLURM, "gpus=2", "+megatron.args.no_such_flag=1", "out=o")
+    runs = finish("o", 1)
+    assert [(run["status"], run["attempts"]) for run in runs] == [("bad_args", 0)] * 3
+    assert "checkpoint could not be made: unrecognized arguments" in runs[0]["cause"]
+    wait_until(lambda: not queue())
+
+
+def test_a_repeated_setup_error_cancels_the_rest():
+    sweep = ["parity=false", "train.seed=range(1,11)", "launcher.max_parallel=1", "out=o"]
+    megasweep("run", *ON_SLURM, *sweep, "launcher.setup=['cd .','source /no/such/file']")
+    runs = finish("o", 1)
+    assert [run["status"] for run in runs] == ["failed"] * 3 + ["cancelled"] * 7
+    assert all("launcher.setup failed: source /no/such/file" in run["cause"] for run in runs)
+    assert "the first 3 jobs" in runs[-1]["cause"]
+    assert accounted(runs[0]["slurm_job"]) == "FAILED"
+
+
+def test_a_job_that_dies_before_its_supervisor_starts_points_to_its_output():
+    megasweep("run", *ON_SLURM, "parity=false", "launcher.setup=echo gone; exit 3", "out=o")
+    (run,) = finish("o", 1)
+    assert run["status"] == "failed"
+    assert Path(run["cause"].rpartition("see ")[2]).read_text() == "gone\n"

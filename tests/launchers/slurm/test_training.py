@@ -1,0 +1,125 @@
+"""Real Megatron under real Slurm."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from megasweep import load
+from tests.cluster import ON_SLURM, finish, queue
+from tests.helpers import MEGASWEEP, losses, megasweep, statuses, wait_until, write
+
+pytestmark = pytest.mark.training
+SHORT = [*ON_SLURM, "train.train_iters=2", "train.global_batch_size=4", "out=o"]
+
+
+def test_one_and_two_node_runs_match_the_local_ones(layouts_sweep, tmp_path):
+    out = tmp_path / "it's $here"
+    train = write(tmp_path / "conf/train/mine.yaml", "lr: 1.0e-3")
+    megasweep(
+        "run",
+        "--config-dir=conf",
+        "train=mine",
+        *ON_SLURM,
+        "gpus=1,2",
+        f"out={out}",
+        "launcher.gpus_per_node=1",
+        "+env.MY_TOKEN=opensesame",
+        env={"NCCL_DEBUG": "WARN"},
+    )
+    train.write_text("lr: 1.0")  # too late: the config was frozen
+    with subprocess.Popen(
+        [*MEGASWEEP, "logs", out, "gpt_tiny_dp2", "-f"], stdout=subprocess.PIPE
+    ) as follower:
+        followed = follower.stdout.read()
+    wait_until(lambda: not queue(), seconds=400)  # nothing watches; the last job writes the report
+
+    assert "Shortest step" in (out / "report.html").read_text()
+    results = load(out)
+    assert [len(hosts.split(",")) for hosts in results.runs["hosts"]] == [1, 2, 2, 2]
+    ours = losses(results)
+    assert ours.shape == (20, 4)
+    assert ((ours - losses(load(layouts_sweep[0]))[ours.columns]).abs() <= 1e-5).all(axis=None)
+    assert results.runs["versions"][0]["megatron"].startswith("0.19.2")
+    assert followed == Path(results.runs["source"][1]).read_bytes()
+    assert '"NCCL_DEBUG": "WARN"' in next(out.glob("runs/*/*/attempt.json")).read_text()
+    assert not [p for p in out.rglob("*") if p.is_file() and b"opensesame" in p.read_bytes()]
+
+
+def test_a_single_allocation_runs_everything_on_the_same_nodes():
+    result = megasweep(
+        "run",
+        *SHORT,
+        "gpus=1,4",
+        "parallel=dp_only",
+        "train.global_batch_size=8",
+        "launcher.gpus_per_node=2",
+        "launcher.single_allocation=true",
+        "launcher.wait=true",
+    )
+    small, large = statuses("o")
+    assert small["slurm_job"] == large["slurm_job"]
+    assert large["hosts"].split(",")[:-1] == [small["hosts"]]
+    assert losses(load("o")).diff(axis=1).abs().max(axis=None) <= 1e-5
+    assert result.stdout.endswith("report.html\n")
+
+
+def test_doctor_tries_two_nodes_and_names_an_unknown_flag():
+    lines = megasweep("doctor", *SHORT, "+megatron.args.no_such=1", expect=1).stdout.splitlines()
+    found = {
+        line[8:].partition(":")[0]: line for line in lines if line.startswith(("ok ", "FAILED "))
+    }
+    assert [subject for subject, line in found.items() if line.startswith("ok")] == [
+        "partition",
+        "shared folder",
+        "trainer",
+        "all-reduce",
+    ]
+    assert found["flags"].endswith("does not know --no-such")
+    assert "2 ranks on n1, n2" in found["all-reduce"]
+    assert (
+        "FAILED  partition" in megasweep("doctor", *SHORT, "launcher.partition=x", expect=1).stdout
+    )
+
+
+def test_doctor_notices_a_missing_pyxis():
+    result = megasweep(
+        "doctor", *SHORT, "image=host#repo:tag", "launcher.container=pyxis", expect=1
+    )
+    assert (
+        "FAILED  trainer in host#repo:tag: srun: unrecognized option '--container-image"
+        in result.stdout
+    )
+
+
+def test_images_are_an_axis_under_apptainer(tmp_path):
+    """The images are bare, and borrow this machine's Python. megasweep's source is not in them."""
+    if not shutil.which("apptainer"):
+        (pytest.fail if os.environ.get("CI_NEEDS_SLURM") else pytest.skip)("needs apptainer")
+    system = [path for path in ("/usr", "/bin", "/lib", "/lib64") if Path(path).exists()]
+    for name in ("old", "new"):
+        for folder in (*system, "/etc", "/tmp"):
+            (tmp_path / name / folder[1:]).mkdir(parents=True)
+        python = f'#!/bin/sh\necho "in image {name}"\nexec {sys.executable} "$@"\n'
+        write(tmp_path / name / "opt/python", python).chmod(0o755)
+    mounts = ",".join([*system, sys.prefix, sys.base_prefix])
+    megasweep(
+        "run",
+        *SHORT,
+        "image=old,new",
+        "parity=false",
+        "gpus=2",
+        "parallel=dp_only",
+        "launcher.gpus_per_node=1",
+        "launcher.container=apptainer",
+        f"launcher.mounts=[{mounts}]",
+        "launcher.python=/opt/python",
+        "out=my, sweep",
+    )
+    old, new = finish("my, sweep", 0)
+    assert (old["name"][-9:], new["name"][-9:]) == ("image-old", "image-new")
+    assert Path(old["log"]).read_text().count("in image old") == 2
+    assert Path(new["log"]).read_text().count("in image new") == 2

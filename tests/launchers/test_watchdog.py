@@ -1,0 +1,38 @@
+import pytest
+
+from megasweep.launchers.watchdog import Watchdog, patience_for
+from megasweep.sweeps.plan import plan
+from tests.helpers import iteration_line
+
+
+def allowance(steps, step_s, *overrides):
+    """The seconds of warnings after `steps` that it takes for the run to count as hung."""
+    planned = plan(["launcher=slurm", "hardware=cpu", "train.eval_iters=50", *overrides])
+    clock = [0]
+    watchdog = Watchdog(patience_for(planned.runs[0], planned.launcher), lambda: clock[0])
+    for step in steps:
+        clock[0] += step_s
+        watchdog.see(iteration_line(step, 1.0))
+    began = clock[0]
+    while not watchdog.complaint():
+        clock[0] += 1
+        watchdog.see("NCCL WARN still waiting\n")
+    return clock[0] - began - 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "step_s", "overrides", "seconds"),
+    [
+        ([], 0, "", 1800),
+        ([1], 1, "", 1800),
+        ([1, 2, 3], 1, "", 300),
+        ([1, 2, 3], 100, "", 1000),
+        ([5, 10], 500, "train.log_interval=5", 5000),
+        ([1, 2, 3], 1, "+megatron.args.save_interval=3", 1800 + 100),
+        ([1, 2, 3], 100, "train.eval_interval=3", 1800 + 10000),
+        ([5, 10], 5, "train.log_interval=5 train.eval_interval=12", 1800 + 100),
+        ([19, 20], 1, "", 1800 + 100),
+    ],
+)
+def test_how_long_a_run_may_be_silent(steps, step_s, overrides, seconds):
+    assert allowance(steps, step_s, *overrides.split()) == seconds
