@@ -1,5 +1,6 @@
 """Which runs may be compared, and how each differs from its reference."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,7 +12,18 @@ from megasweep.sweeps.naming import layout_name, variant_name, varying_keys
 
 T = TypeVar("T")
 _PRECISION = {"fp32": 0, "bf16": 1, "fp16": 2}
-_LEAVE_THE_CURVE_ALONE = ("train.micro_batch_size", "train.eval_", "train.log_interval")
+# Settings that make another model, and those that train it otherwise. Megatron's other flags are
+# taken for ways of doing the same, which is what the curves then put to the test.
+_MODEL = re.compile(
+    r"model\.|data\.|train\.global_batch_size|megatron\.args\.(num_experts|num_query_groups"
+    r"|group_query_attention|kv_channels|normalization|position_embedding_type|untie_|squared_relu"
+    r"|disable_bias|add_qkv_bias|qk_layernorm|multi_latent|mtp_num|window_size|rampup_batch"
+    r"|moe_(ffn|router_topk|layer_freq|shared_expert_intermediate))"
+)
+_TRAINING = re.compile(
+    r"parity|train\.(?!micro_batch_size|eval_)|megatron\.args\.(optimizer$|lr_|adam_|sgd_|muon_"
+    r"|rotary_|load$|pretrained_|eod_mask|reset_|\w*weight_decay|\w*init_method|\w*loss_coeff)"
+)
 
 
 @dataclass
@@ -130,18 +142,14 @@ def _losses(steps: pd.DataFrame | None) -> "pd.Series[float]":
 
 def _work(row: Row) -> dict[str, Any]:
     settings = row["settings"]
-    work = {k: v for k, v in settings.items() if k.startswith(("model.", "data.", "train.global_"))}
+    work = {k: v for k, v in settings.items() if _MODEL.match(k)}
     if "model.hidden_size" not in work:  # a log that does not say what it trained is like no other
         work["source"] = row["source"]
     return work | {"hardware": row["hardware"] or row["device"]}
 
 
 def _training(row: Row) -> list[tuple[str, Any]]:
-    return sorted(
-        (key, value)
-        for key, value in row["settings"].items()
-        if key.startswith(("train.", "parity")) and not key.startswith(_LEAVE_THE_CURVE_ALONE)
-    )
+    return sorted((key, value) for key, value in row["settings"].items() if _TRAINING.match(key))
 
 
 def _simplicity(run: ComparedRun) -> tuple[object, ...]:

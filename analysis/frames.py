@@ -15,6 +15,7 @@ from megasweep.analysis.megatron_log import Launch, Step, read_log
 from megasweep.analysis.outcomes import judge
 from megasweep.sweeps.attempts import Attempt, attempts_in
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import Manifest, SweepFolder
 from megasweep.sweeps.records import Rejected, digest
 from megasweep.sweeps.states import survey
@@ -105,7 +106,7 @@ def load(*paths: str | os.PathLike[str]) -> Results:
 
 
 def _sources(path: Path) -> Iterator[SweepFolder | Path]:
-    path = path.expanduser().absolute()
+    path = user_path(path)
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a sweep folder, a log or a folder of logs.")
     if SweepFolder(path).exists():

@@ -3,6 +3,7 @@
 from typing import Any
 
 from megasweep.analysis.megatron_log import Launch
+from megasweep.sweeps.naming import recipe_name
 
 _SIZES = {
     "gpus": "world_size",
@@ -36,7 +37,7 @@ def logged_settings(launch: Launch) -> dict[str, Any]:
         "sp": {"True": True, "False": False}.get(arguments.get("sequence_parallel", "")),
         "dtype": _DTYPES.get(arguments.get("params_dtype", "")),
         "impl": impl,
-        "fp8": _recipe(emulated["format"], emulated["recipe"])
+        "fp8": recipe_name(emulated["format"], emulated["recipe"])
         if emulated
         else _fp8(arguments, impl),
         "fp8_emulated": bool(emulated),
@@ -63,8 +64,4 @@ def _fp8(arguments: dict[str, str], impl: str | None) -> str | None:
         return None
     if arguments["fp8"] == "None":
         return "none"
-    return _recipe(arguments["fp8"], arguments.get("fp8_recipe", "delayed"))
-
-
-def _recipe(fp8_format: str, recipe: str) -> str:
-    return {"delayed": fp8_format, "tensorwise": "current"}.get(recipe, recipe)
+    return recipe_name(arguments["fp8"], arguments.get("fp8_recipe", "delayed"))

@@ -35,7 +35,7 @@ def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
     """An exit code of 0 proves little: Megatron also ends that way early, and after a NaN."""
     if nan := next((step for step in launch.steps if step.is_nan), None):
         return Outcome(Status.NAN, f"the loss is NaN at iteration {nan.iteration}")
-    if not exit_code and _reached_the_end(launch, trust_exit=exit_code == 0):
+    if not exit_code and _reached_the_end(launch):
         return Outcome(Status.COMPLETED)
     if exit_code != 0 and (failure := _failure(launch)):
         return failure
@@ -47,12 +47,11 @@ def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
     return Outcome(Status.TRUNCATED, "it stopped before its first iteration")
 
 
-def _reached_the_end(launch: Launch, *, trust_exit: bool) -> bool:
-    interval = launch.arguments.get("log_interval", "1")
-    unlogged = int(interval) - 1 if trust_exit and interval.isdecimal() else 0
+def _reached_the_end(launch: Launch) -> bool:
+    """A run that resumes from its last checkpoint has no step left to log."""
     total = launch.train_iters or launch.arguments.get("train_iters", "")
     reached = launch.last_iteration or launch.resumed_at
-    return str(total).isdecimal() and reached > 0 and reached + unlogged >= int(total)
+    return str(total).isdecimal() and reached >= max(int(total), 1)
 
 
 def _failure(launch: Launch) -> Outcome | None:

@@ -36,7 +36,8 @@ model:
   seq_length: ???
   vocab_size: 50257
   max_position_embeddings: null # seq_length
-  ffn_hidden_size: null # 4 x hidden_size
+  ffn_hidden_size: null # 4 x hidden_size, or about 8/3 x with swiglu
+  swiglu: false
   init_method_std: 0.02
 
 train:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,10 +21,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.files import user_path
 from megasweep.sweeps.validation import unknown_key
 
 BUILT_IN = Path(__file__).parent.parent / "conf"
 PRIMARY = "config"
+_PACKAGE_HEADER = re.compile(r"^#\s*@package\b.*", re.MULTILINE)
 
 
 class UserConfigSource(FileConfigSource):
@@ -50,7 +53,8 @@ class UserConfigSource(FileConfigSource):
         assert file is not None
         text = _decode(file.read_bytes())
         try:
-            header = self._get_header_dict(text)
+            # Hydra's own reader stops at a comment or a `---` above the header.
+            header = self._get_header_dict("\n".join(_PACKAGE_HEADER.findall(text)[:1]))
             config = OmegaConf.load(io.StringIO(text))
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -59,6 +63,8 @@ class UserConfigSource(FileConfigSource):
             raise UsageError(f"{file} is not a valid config: {_first_line(error)}") from None
         if not isinstance(config, DictConfig):
             raise UsageError(f"{file} holds a list. A config file holds `key: value` lines.")
+        if config_path.startswith("sweep/"):
+            header["package"] = header["package"] or "_global_"
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 
@@ -76,7 +82,7 @@ def open_loader(config_dir: str | None = None) -> ConfigLoaderImpl:
     JobRuntime().set("name", "megasweep")
     search_path = create_config_search_path("pkg://megasweep.conf")
     if config_dir is not None:
-        folder = Path(config_dir).expanduser().absolute()
+        folder = user_path(config_dir)
         if not folder.is_dir():
             raise UsageError(f"--config-dir {config_dir} is not a folder.")
         _refuse_hidden_files(folder)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
@@ -72,7 +73,7 @@ def _is_weight(word: str) -> bool:
 
 
 def dataset_prefix(name: str) -> str:
-    return str(Path(name).expanduser().absolute()).removesuffix(".bin").removesuffix(".idx")
+    return str(user_path(name)).removesuffix(".bin").removesuffix(".idx")
 
 
 def _sample(prefix: str) -> tuple[str, int]:

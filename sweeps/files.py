@@ -1,9 +1,14 @@
-"""Reading and writing the sweep folder's files so that a reader never sees half of one."""
+"""Paths as people type them, and writing files so that a reader never sees half of one."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """Absolute, with ~ expanded and links kept. Path.expanduser raises on `~nobody`."""
+    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -58,7 +58,7 @@ class Groups:
                     theirs if theirs.override_key == group else ours
                     for ours, theirs in zip(defaults, swapped.defaults, strict=True)
                 ]
-                choices[group] = swapped.overrides.known_choices[group]
+                choices[group] = swapped.overrides.known_choices.get(group)
         return defaults, choices
 
     def _stand_in(self, option: Override) -> Override:

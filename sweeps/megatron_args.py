@@ -16,6 +16,7 @@ _CPU_FLAGS: Flags = {
     "no_gradient_accumulation_fusion": True,
     "no_masked_softmax_fusion": True,
     "no_persist_layer_norm": True,
+    "no_rope_fusion": True,
 }
 # Words in the names of flags that change how a model is trained, but not which weights it has.
 _TRAINING_ONLY = re.compile(
@@ -24,6 +25,7 @@ _TRAINING_ONLY = re.compile(
     r"|log\w*|timing|profile|tensorboard|wandb|save|load|ckpt|checkpoint|data\w*|workers|backend"
     r"|flash|fusion|deterministic|gc|graphs?|rerun|check|dispatcher|mask)(_|$)"
 )
+_NUMBERS = re.compile(r"[\d.]+( +[\d.]+)+")  # as in --rampup-batch-size 2 2 100
 _START_BYTES_PER_PARAMETER = 8  # an fp32 weight and its gradient
 
 
@@ -34,7 +36,7 @@ def run_flags(settings: Settings, layout: Layout) -> Flags:
         **vars(model),
         "name": None,
         "max_position_embeddings": model.positions,
-        "ffn_hidden_size": None if model.ffn == 4 * model.hidden_size else model.ffn,
+        "ffn_hidden_size": model.ffn,
         **vars(train),
         "eval_interval": train.eval_interval or train.train_iters + 1,
         "tensor_model_parallel_size": layout.tp,
@@ -85,6 +87,8 @@ def start_flags(settings: Settings) -> tuple[Layout, Flags]:
     flags = {k: v for k, v in run_flags(plain, layout).items() if k not in vars(settings.train)}
     return layout, flags | {
         "seed": settings.train.seed,
+        # The runs' own switches are not passed on, and their models may need them.
+        **{f"no_{kernel}_fusion": True for kernel in ("rope", "bias_gelu", "bias_swiglu")},
         "use_cpu_initialization": True,  # the same weights on every kind of GPU
         "seq_length": min(model.positions, 128),
         "micro_batch_size": 1,
@@ -124,5 +128,7 @@ def to_argv(flags: Flags) -> list[str]:
     for name, value in flags.items():
         argv.append("--" + name.replace("_", "-"))
         if value is not True:
+            if isinstance(value, str) and _NUMBERS.fullmatch(value):
+                value = value.split()
             argv.extend(map(str, value if isinstance(value, list) else [value]))
     return argv

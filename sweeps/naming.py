@@ -16,6 +16,11 @@ def layout_name(dp: object, tp: object, pp: object, sp: object) -> str:
     return f"dp{dp}_tp{tp}_pp{pp}" + ("_sp" if sp else "")
 
 
+def recipe_name(fp8_format: str, recipe: str) -> str:
+    """From Megatron's two flags to the value of `fp8=`."""
+    return {"delayed": fp8_format, "tensorwise": "current"}.get(recipe, recipe)
+
+
 def variant_name(dtype: object, impl: object, fp8: object, emulated: object) -> str:
     recipe = "" if fp8 in (None, "none") else f"_fp8-{fp8}" + ("-emulated" if emulated else "")
     return f"{dtype}_{impl}{recipe}"

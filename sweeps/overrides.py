@@ -16,7 +16,8 @@ from megasweep.sweeps.secrets import looks_secret
 
 _OPEN_SECTIONS = ("env.", "megatron.args.", "launcher.sbatch.", "launcher.report_sbatch.")
 _ONE_TEXT = re.compile(
-    r"out|train\.split|megatron\.args\.split|launcher\.(report_)?sbatch\..+"
+    r"out|parallel\.sizes|train\.split|megatron\.args\.(split|window_size)"
+    r"|launcher\.(report_)?sbatch\..+"
     r"|launcher\.(partition|account|qos|constraint|exclude|python|mounts|setup|srun|devices)"
 )
 _PATHS = ("data.path", "megatron.path", "image")
@@ -31,6 +32,8 @@ def to_hydra(override: str) -> str:
     name = key.lstrip("+")
     if key.startswith("~"):
         return _checked(override)
+    if override == "sweep=null":  # the default, which Hydra's grammar cannot choose
+        return "~sweep"
     if not equals:
         raise UsageError(f"{override!r} is not an override. Write KEY=VALUE, with no spaces at =.")
     if name.startswith(_OPEN_SECTIONS):

@@ -1,7 +1,6 @@
 """Compose, expand and check: everything that happens before anything is written."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.datasets import read_blend
 from megasweep.sweeps.environment import Environment, EnvironmentReader
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import Manifest, SweepFolder
 from megasweep.sweeps.grid import layouts
 from megasweep.sweeps.naming import named
@@ -130,7 +130,7 @@ class _Planner:
             hardware=settings.hardware.name,
             **vars(layout),
             dtype=settings.dtype,
-            fp8=settings.fp8.name,
+            fp8=settings.fp8.label,
             impl=settings.impl,
             reasons=tuple(reasons),
         )
@@ -152,8 +152,8 @@ class _Planner:
     def finish(self) -> Plan:
         first = self._first
         assert first is not None
-        out = Path(first.out).expanduser() if first.out else self._default_out(first.model.name)
-        folder = SweepFolder(Path(os.path.abspath(out)))  # noqa: PTH100  (keeps links as typed)
+        out = first.out or self._default_out(first.model.name)
+        folder = SweepFolder(user_path(out))
         _refuse_shared_saves(list(self._runs.values()))
         return Plan(
             out=folder.root,

@@ -72,9 +72,11 @@ def _file_flags_under_their_settings(config: Tree) -> None:
         flag = str(spelling).lstrip("-").replace("-", "_")
         if flag in _OWNED_FLAGS:
             raise UsageError(f"megatron.args.{spelling} is set by {_OWNED_FLAGS[flag]}=. Use that.")
-        if flag in _FLAG_HOMES:
+        if flag == "context_parallel_size" and value not in (None, False, 1):
+            raise UsageError(f"megatron.args.{spelling} takes ranks from dp, which the grid owns.")
+        if flag not in _FLAG_HOMES:
+            others[flag] = value
+        elif value is not None:
             section, key = _FLAG_HOMES[flag]
             config[section] = {**config[section], key: value}
-        else:
-            others[flag] = value
     config["megatron"] = {**config["megatron"], "args": others}

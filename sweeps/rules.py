@@ -95,7 +95,7 @@ def fp8_shapes_align(s: Settings, at: Layout) -> str | None:
         for name, size, is_split, multiple in shapes
         if size % (parts := at.tp if is_split else 1) == 0 and size // parts % multiple
     ]
-    return f"fp8={s.fp8.name} needs {' and '.join(misfits)}" if misfits else None
+    return f"fp8={s.fp8.label} needs {' and '.join(misfits)}" if misfits else None
 
 
 def heads_divide_hidden(s: Settings) -> str | None:
@@ -129,6 +129,22 @@ def warmup_ends_in_time(s: Settings) -> str | None:
     return None
 
 
+def last_step_is_logged(s: Settings) -> str | None:
+    if s.train.train_iters % s.train.log_interval == 0:
+        return None
+    return (
+        f"train_iters={s.train.train_iters} is not divisible by "
+        f"log_interval={s.train.log_interval}, so the final loss would never be logged"
+    )
+
+
+def validation_has_data(s: Settings) -> str | None:
+    _, validation, *_ = [*s.train.split.split(","), "0"]
+    if s.data.path and s.train.eval_iters and not float(validation):
+        return f"split={s.train.split} leaves nothing to validate on; set train.eval_iters=0"
+    return None
+
+
 def vocabulary_covers_data(s: Settings) -> str | None:
     """With tp, Megatron would train on zeros in place of such tokens, without a word."""
     if s.data.path is None or "tokenizer_type" in s.megatron.args:
@@ -151,7 +167,7 @@ def te_needs_gpu(s: Settings) -> str | None:
 def fp8_needs_te(s: Settings) -> str | None:
     if s.fp8.recipe and s.impl == "local" and not s.hardware.is_cpu:
         return (
-            f"fp8={s.fp8.name} needs Transformer Engine (impl=te); "
+            f"fp8={s.fp8.label} needs Transformer Engine (impl=te); "
             "with impl=local Megatron would silently train without FP8"
         )
     return None
@@ -159,7 +175,7 @@ def fp8_needs_te(s: Settings) -> str | None:
 
 def recipe_is_emulated(s: Settings) -> str | None:
     if s.emulates_fp8 and s.fp8.recipe not in _EMULATED_RECIPES:
-        return f"fp8={s.fp8.name} needs a GPU; a CPU emulates only hybrid, e4m3 and current"
+        return f"fp8={s.fp8.label} needs a GPU; a CPU emulates only hybrid, e4m3 and current"
     return None
 
 
@@ -171,7 +187,9 @@ def gpu_has_recipe(s: Settings) -> str | None:
     if lowest <= capability < too_high:
         return None
     needed = f"{lowest} or more" if too_high == math.inf else f"{lowest} to below {too_high}"
-    return f"fp8={s.fp8.name} needs compute capability {needed}; {s.hardware.name} has {capability}"
+    return (
+        f"fp8={s.fp8.label} needs compute capability {needed}; {s.hardware.name} has {capability}"
+    )
 
 
 def gpu_has_bf16(s: Settings) -> str | None:
@@ -196,6 +214,8 @@ SETTING_RULES: tuple[Callable[[Settings], str | None], ...] = (
     positions_cover_sequence,
     lr_decays_downwards,
     warmup_ends_in_time,
+    last_step_is_logged,
+    validation_has_data,
     vocabulary_covers_data,
     te_needs_gpu,
     fp8_needs_te,

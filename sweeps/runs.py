@@ -67,7 +67,7 @@ def make_run(
         pp=layout.pp,
         sp=layout.sp,
         dtype=settings.dtype,
-        fp8=settings.fp8.name if settings.fp8.recipe else "none",
+        fp8=settings.fp8.label,
         impl=settings.impl,
         emulated_recipe=emulated,
         start=start_id,

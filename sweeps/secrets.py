@@ -5,22 +5,25 @@ from collections.abc import Iterable, Mapping
 
 HIDDEN = "<hidden>"
 
-# Whole words, or TOKENIZERS_PARALLELISM and NCCL_IB_PKEY would be secrets too.
+# Ends of words, or TOKENIZERS_PARALLELISM would be a secret too. NCCL_IB_PKEY is a partition.
 _SECRET_NAME = re.compile(
-    r"(TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE|SECRET)KEY)(_|\d*$)"
-    r"|(^|_)(KEYS?|PASS|PAT|AUTH|COOKIE)(_|\d*$)",
+    r"(TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|CREDENTIALS?|(?<!_P)KEYS?|AUTHORIZATION|WEBHOOK)(_|\d*$)"
+    r"|(^|_)(PASS|PAT|AUTH|COOKIE)(_|\d*$)|_PWD$",
     re.IGNORECASE,
 )
 _SECRET_VALUE = re.compile(
     r"\b(hf_|gh[opsu]_|github_pat_|glpat-|nvapi-|sk-|xox[abp]-|AKIA)[\w-]{16,}"
-    r"|://[^/\s:@]+:[^/\s@]+@|PRIVATE KEY-----"
+    r"|://[^/\s:@]+:[^/\s@]+@|PRIVATE KEY-----|\bBearer \S"
 )
-# Shorter values, such as USE_AUTH=1, would match ordinary text everywhere.
+# Whatever its name, MOE_TOKEN_DROP=0,1 is a switch to sweep.
+_SWITCHES = re.compile(r"((\d{1,3}|true|false)(,|$))+", re.IGNORECASE)
+# Shorter values would match ordinary text everywhere.
 _SHORTEST_SEARCHABLE = 6
 
 
 def looks_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
+    by_name = _SECRET_NAME.search(name) and not _SWITCHES.fullmatch(value)
+    return bool(by_name or _SECRET_VALUE.search(value))
 
 
 def secret_values(environment: Mapping[str, str], names: Iterable[str] = ()) -> list[str]:

@@ -7,6 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 
+from megasweep.sweeps.naming import recipe_name
+
+_FP8_OPTIONS = ("hybrid", "e4m3", "current", "blockwise", "mxfp8", "nvfp4")
 MAX_GPUS = 2**20
 _OWN_SBATCH_OPTIONS = {
     "time": "launcher.timeout_min",
@@ -100,6 +103,7 @@ class Model:
     vocab_size: Positive
     max_position_embeddings: Positive | None
     ffn_hidden_size: Positive | None
+    swiglu: bool
     init_method_std: Annotated[float, Field(gt=0), _Number]
 
     @property
@@ -108,7 +112,8 @@ class Model:
 
     @property
     def ffn(self) -> int:
-        return self.ffn_hidden_size or 4 * self.hidden_size
+        wide = 4 * self.hidden_size
+        return self.ffn_hidden_size or (max(wide * 2 // 3 // 64, 1) * 64 if self.swiglu else wide)
 
     @property
     def vocab_multiple(self) -> int:
@@ -118,7 +123,7 @@ class Model:
     @property
     def parameters(self) -> int:
         width = self.hidden_size
-        layer = 4 * width * width + 2 * width * self.ffn + 9 * width + self.ffn
+        layer = 4 * width * width + (2 + self.swiglu) * width * self.ffn + 9 * width + self.ffn
         return self.num_layers * layer + (self.vocab_size + self.positions + 2) * width
 
 
@@ -162,6 +167,13 @@ class Fp8:
             raise ValueError("format e2m1 and recipe nvfp4 go together")
         if self.name == "none" and self.recipe:
             raise ValueError("fp8=none has no format or recipe; choose them with fp8=NAME")
+
+    @property
+    def label(self) -> str:
+        """A built-in name says what runs, even where `format` or `recipe` was overridden."""
+        if self.format is None or self.recipe is None:
+            return "none"
+        return recipe_name(self.format, self.recipe) if self.name in _FP8_OPTIONS else self.name
 
     @property
     def in_effect(self) -> dict[str, Any]:

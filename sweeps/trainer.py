@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path
 
 WHEEL_VERSION = "0.19.2"
 
@@ -23,11 +24,11 @@ def find_trainer(path: str | None, image: str | None = None) -> Trainer:
         return _code(path)
     in_image = path is not None and Path(path).is_absolute() and not Path(path).exists()
     code = Trainer(checkout=path, fingerprint=str(path)) if in_image else _code(path)
-    file = Path(image).expanduser()
+    file = user_path(image)
     if file.exists():
-        image, version = str(file.absolute()), f"{file.stat().st_size} {file.stat().st_mtime}"
+        image, version = str(file), f"{file.stat().st_size} {file.stat().st_mtime}"
     elif image.endswith((".sif", ".sqsh")) and "://" not in image:
-        raise UsageError(f"image: {file.absolute()} does not exist.")
+        raise UsageError(f"image: {file} does not exist.")
     else:
         version = ""
     fingerprint = hashlib.sha256(f"{code.fingerprint} {image} {version}".encode()).hexdigest()
@@ -37,7 +38,7 @@ def find_trainer(path: str | None, image: str | None = None) -> Trainer:
 def _code(path: str | None) -> Trainer:
     if path is None:
         return Trainer(checkout=None, fingerprint=f"megatron-core {WHEEL_VERSION}")
-    root = Path(path).expanduser().absolute()
+    root = user_path(path)
     if root.name == "pretrain_gpt.py":
         root = root.parent
     if not (root / "pretrain_gpt.py").is_file():

@@ -64,7 +64,7 @@ def unknown_key(path: Sequence[str]) -> str:
     if not parents:
         homes = [f"{section}.{key}" for section, keys in SECTIONS.items() if key in keys]
         if key == "sweep":
-            return f"{message} A file in sweep/ starts with the line `# @package _global_`."
+            return f"{message} In a file, choose one with `- override /sweep: NAME` in `defaults:`."
         return f"{message} {choices(homes[0] if homes else key, [*homes[:1], *TOP_LEVEL, 'sweep'])}"
     message += f" {choices(key, SECTIONS.get(parents[0], []))}"
     if parents[0] in ("model", "train"):

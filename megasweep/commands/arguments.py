@@ -1,8 +1,8 @@
 """Arguments that several commands take."""
 
 import argparse
-from pathlib import Path
 
+from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import SweepFolder
 
 
@@ -10,7 +10,7 @@ def folder_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"megasweep {command}", description=description)
     parser.add_argument(
         "folder",
-        type=lambda text: SweepFolder(Path(text).expanduser().absolute()),
+        type=lambda text: SweepFolder(user_path(text)),
         metavar="DIR",
         help="the sweep's out= folder",
     )

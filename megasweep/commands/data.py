@@ -9,7 +9,7 @@ from rich.progress import Progress
 from megasweep.analysis.formats import count
 from megasweep.corpus.documents import Corpus
 from megasweep.corpus.tokenizer import Tokenizer
-from megasweep.sweeps.datasets import dataset_prefix, write_dataset
+from megasweep.sweeps.datasets import dataset_prefix, is_dataset, write_dataset
 from megasweep.sweeps.errors import UsageError
 from megasweep.terminal import console, say
 
@@ -36,6 +36,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--json-key", default="text", metavar="KEY", help="where JSONL has the text (default: text)"
     )
+    parser.add_argument("--force", action="store_true", help="replace a dataset that exists")
     return parser.parse_intermixed_args(arguments)
 
 
@@ -43,7 +44,11 @@ def main(arguments: list[str]) -> int:
     args = _parse(arguments)
     corpus = Corpus(args.files, args.json_key)
     default = Path(str(args.files[0]).removesuffix(".gz")).with_suffix("")
-    prefix = Path(dataset_prefix(args.output or str(default)))
+    into_folder = args.output and (args.output.endswith("/") or Path(args.output).is_dir())
+    chosen = Path(args.output, default.name) if into_folder else args.output or default
+    prefix = Path(dataset_prefix(str(chosen)))
+    if is_dataset(str(prefix)) and not args.force:
+        raise UsageError(f"{prefix}.bin exists. Choose another prefix with -o, or add --force.")
     if any(
         Path(f"{prefix}{end}").resolve() == f.resolve()
         for f in args.files

@@ -39,6 +39,8 @@ def _print_plan(planned: Plan) -> None:
     if planned.runs:
         say(f"{'id':12}  gpus  run")
         say("\n".join(f"{run.id}  {run.gpus:4}  {run.name}" for run in planned.runs) + "\n")
+    if planned.secrets:
+        say(f"Taken for secrets, so neither recorded nor swept: {', '.join(planned.secrets)}\n")
     if planned.rejected:
         say("Rejected:")
         for point in planned.rejected:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.terminal import say
 
@@ -30,13 +31,13 @@ def main(arguments: list[str]) -> int:
     from megasweep.analysis.frames import load  # after parsing, so that --help is quick
     from megasweep.analysis.report import write_report
 
-    paths = [path.expanduser().absolute() for path in args.paths]
+    paths = [user_path(path) for path in args.paths]
     sweep = SweepFolder(paths[0])
     default = sweep.report_path if len(paths) == 1 and sweep.exists() else Path("report.html")
-    output = (args.output or default).expanduser().absolute()
+    output = user_path(args.output or default)
     results = load(*paths)
-    if output.is_dir() or str(output) in set(results.runs["source"]):
-        raise UsageError(f"-o {output} is a folder or one of the logs. Name an HTML file to write.")
+    if output.exists() and output.suffix not in (".html", ".htm"):
+        raise UsageError(f"-o {output} exists, and is no HTML file. Name one that ends in .html.")
     output.parent.mkdir(parents=True, exist_ok=True)
     write_report(results, output, paths[0].resolve().name if len(paths) == 1 else "Training runs")
     say(f"Report: {output}")

@@ -32,7 +32,9 @@ class Corpus:
         for file in self._files:
             with file.open("rb") as raw:
                 lines = _lines(file, raw)
-                is_json = file.name.lower().removesuffix(".gz").endswith(_JSON_LINES)
+                head = list(itertools.islice(lines, 1))
+                is_json = _is_json_lines(file, "".join(head))
+                lines = itertools.chain(head, lines)
                 for text in self._records(file, lines) if is_json else _paragraphs(lines):
                     found = True
                     on_progress(before + raw.tell())
@@ -62,6 +64,16 @@ class Corpus:
                 )
             if text.strip():
                 yield text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
+
+
+def _is_json_lines(file: Path, first_line: str) -> bool:
+    """By its content too, for shards with names such as train.jsonl.00."""
+    if file.name.lower().removesuffix(".gz").endswith(_JSON_LINES):
+        return True
+    try:
+        return isinstance(json.loads(first_line, strict=False), dict)
+    except ValueError:
+        return False
 
 
 def _lines(file: Path, raw: io.BufferedReader) -> Iterator[str]:

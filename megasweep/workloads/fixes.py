@@ -11,11 +11,12 @@ import types
 import typing
 from typing import Any
 
-# Megatron uses these Apex kernels by default, and fails when they are not built.
+# Megatron uses these kernels of Apex and TE by default, and fails when they are not built.
 _KERNEL_SWITCHES = {
     "fused_weight_gradient_mlp_cuda": "--no-gradient-accumulation-fusion",
     "scaled_masked_softmax_cuda": "--no-masked-softmax-fusion",
     "apex": "--no-persist-layer-norm",
+    "transformer_engine": "--no-rope-fusion",
 }
 
 
@@ -47,7 +48,7 @@ def without_missing_kernels(arguments: list[str]) -> list[str]:
         if flag not in arguments and not _installed(module)
     ]
     if switches and os.environ.get("RANK", "0") == "0":
-        print(f"megasweep: Apex's kernels are not installed, so adding {' '.join(switches)}")
+        print(f"megasweep: fused kernels are not installed, so adding {' '.join(switches)}")
     return [*arguments, *switches]
 
 

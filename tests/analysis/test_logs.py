@@ -116,6 +116,7 @@ def test_steps_skipped_by_the_loss_scaler_have_no_loss_and_are_no_failure(load):
     assert results.runs["status"].tolist() == ["completed"]
 
 
+RESUMED = "  successfully loaded checkpoint from /c [ t 1/1, p 1/1 ] at iteration 4\n"
 NCCL = "torch.distributed.DistBackendError: NCCL error: remote process exited\n"
 
 
@@ -123,7 +124,7 @@ NCCL = "torch.distributed.DistBackendError: NCCL error: remote process exited\n"
     ("text", "exit_code", "status", "cause"),
     [
         (STEPS, 0, "completed", None),
-        (arguments_dump(log_interval=3) + iteration_line(3, 1.0), 0, "completed", None),
+        (arguments_dump(train_iters=4) + RESUMED, 0, "completed", None),
         (iteration_line(3, 1.0), 0, "truncated", "it stopped at iteration 3 of 4"),
         (STEPS + "KeyError: 'eval'\n", 1, "failed", "KeyError: 'eval'"),
         (iteration_line(4, None), 0, "nan", "the loss is NaN at iteration 4"),

@@ -77,6 +77,12 @@ def test_different_work_is_never_ranked_together(tmp_path):
     ]
 
 
+def test_flags_that_change_the_model_or_its_training_are_kept_apart(tmp_path):
+    flags = ["num_experts=2,4", "optimizer=adam,sgd", "use_distributed_optimizer=true,false"]
+    groups = compare(sweep(tmp_path, *(f"+megatron.args.{flag}" for flag in flags)))
+    assert [(len(group.ranking), len(group.references)) for group in groups] == [(4, 2), (4, 2)]
+
+
 def test_the_report_says_when_curves_cannot_match(tmp_path):
     text = page(
         sweep(tmp_path, "gpus=2", "parity=false", "train.hidden_dropout=0.1"), tmp_path

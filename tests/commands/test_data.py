@@ -61,9 +61,17 @@ def test_bad_input_keeps_the_earlier_dataset(tmp_path, capsys, content, message)
     write_dataset(tmp_path / "a", [[1, 2]], 10)
     (tmp_path / "a.jsonl").write_bytes(content)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert main(["data", "a.jsonl"]) == 2
+    assert main(["data", "a.jsonl", "--force"]) == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_shard_is_known_by_its_content_and_a_dataset_is_not_replaced_unasked(tmp_path, capsys):
+    write(tmp_path / "a.00", JSONL)
+    assert [main(["data", "a.00", "-o", "tokens/"]) for _ in range(2)] == [0, 2]
+    output = capsys.readouterr()
+    assert "tokens/a.bin: 2 documents, 9 tokens" in output.out
+    assert "--force" in output.err
 
 
 def test_a_missing_file_or_tokenizer(tmp_path, capsys):

@@ -97,6 +97,13 @@ def test_lower_precisions_stay_close_but_are_not_the_same(copy):
     ]
 
 
+def test_a_model_made_of_extra_flags_shares_its_start():
+    llama_like = ["position_embedding_type=rope", "swiglu=true", "normalization=RMSNorm"]
+    overrides = ["parity=true", "gpus=2", "parallel.dp=1", "out=o"]
+    megasweep("run", *SHORT, *overrides, *(f"+megatron.args.{flag}" for flag in llama_like))
+    assert losses(load("o")).diff(axis=1).abs().max(axis=None) <= 1e-5
+
+
 def test_without_parity_the_same_seed_gives_other_weights():
     megasweep(
         "run",

@@ -34,6 +34,9 @@ BAD_INPUT = [
     ("parallel.sp=maybe", "true, false or auto"),
     ("parallel.tp=2", "set gpus=2"),
     ("out=${nowhere}", "nowhere"),
+    ("data.path=~nobody-here/x", "does not exist"),
+    ("megatron.path=~nobody-here", "does not exist"),
+    ("+megatron.args.context_parallel_size=2", "takes ranks from dp"),
     ("data.path=nothing", "nothing.idx does not exist"),
     ("data.path=[0.5,a,0.5]", "not a blend"),
     ("megatron.path=nothing", "nothing does not exist"),
@@ -67,11 +70,18 @@ def test_an_unwritable_folder(tmp_path, capsys, out):
 
 
 @pytest.mark.parametrize(
-    "command", ["status nothing", "status .", "report nothing", "report .", "rnu"]
+    "command",
+    ["status nothing", "status .", "report nothing", "report .", "report ~nobody-here", "rnu"],
 )
 def test_other_commands_explain_themselves(capsys, command):
     assert main(command.split()) == 2
     assert capsys.readouterr().err.startswith("megasweep: ")
+
+
+def test_a_report_replaces_nothing_but_html(tmp_path):
+    manifest = write(tmp_path / "sweep.json", "mine")
+    assert main(["report", str(SAMPLE), "-o", str(manifest)]) == 2
+    assert manifest.read_text() == "mine"
 
 
 def test_plan_prints_json_and_nothing_else(tmp_path):

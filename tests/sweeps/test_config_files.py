@@ -29,8 +29,10 @@ hydra:
         ("mine.yaml", SWEEP.encode("utf-16")),
         ("mine.yaml", SWEEP.encode("cp1252")),
         ("mine.yaml", SWEEP.replace("\n", "\r\n").encode()),
+        ("mine.yaml", f"---\n# A title\n{SWEEP}".encode()),
+        ("mine.yaml", SWEEP.partition("\n")[2].encode()),
     ],
-    ids=["plain", "yml", "bom", "utf-16", "cp1252", "crlf"],
+    ids=["plain", "yml", "bom", "utf-16", "cp1252", "crlf", "title", "no header"],
 )
 def test_a_sweep_file_however_it_was_saved(tmp_path, name, content):
     write(tmp_path / "conf/sweep" / name, "").write_bytes(content)
@@ -71,7 +73,6 @@ def test_own_model_hardware_and_primary_config(tmp_path):
         ("model/m", "defaults: [gpt_tiny]\nnum_layer: 2", "model=m", "Did you mean num_layers"),
         ("model/gpt_tiny", "num_layers: 2", "gpus=1", "name of a built-in option"),
         ("hardware/h", "memory_gb: 2", "hardware=h", "needs a compute_capability"),
-        ("sweep/s", "gpus: 2", "sweep=s", "@package _global_"),
         ("sweep/s", "# @package _global_\ngpu: 2", "sweep=s", "Did you mean gpus"),
         ("sweep/s", "# @package _global_\nmodel: gpt_126m", "sweep=s", "override /model: NAME"),
     ],

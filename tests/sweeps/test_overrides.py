@@ -92,9 +92,15 @@ def test_half_copied_data_is_refused(datasets, ending):
         ("my_apikey", "x", True),
         ("PROXY", "http://me:word@localhost", True),
         ("ANYTHING", "hf_" + "a" * 20, True),
+        ("WANDBKEY", "x", True),
+        ("MYSQL_PWD", "x", True),
+        ("SLACK_WEBHOOK_URL", "x", True),
+        ("HEADER", "Bearer x", True),
+        ("MOE_TOKEN_DROP", "0,1", False),
+        ("OLDPWD", "/a", False),
         ("TOKENIZERS_PARALLELISM", "false", False),
         ("MAX_TOKENS", "100", False),
-        ("NCCL_IB_PKEY", "1", False),
+        ("NCCL_IB_PKEY", "0x8001", False),
         ("PYTHONPATH", "/a", False),
     ],
 )
@@ -104,7 +110,7 @@ def test_what_looks_secret(name, value, secret):
 
 def test_a_secret_stays_one_under_another_name(monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", "opensesame")
-    planned = plan(["hardware=cpu", "+env.HEADER=Bearer ${oc.env:SOME_TOKEN}", "+env.A_KEY=1,(2"])
-    assert planned.secrets == {"HEADER": "Bearer opensesame", "A_KEY": "1,(2"}
+    planned = plan(["hardware=cpu", "+env.HEADER=as ${oc.env:SOME_TOKEN}", "+env.A_KEY=1,(2"])
+    assert planned.secrets == {"HEADER": "as opensesame", "A_KEY": "1,(2"}
     assert planned.runs[0].secret_env == ["A_KEY", "HEADER"]
     assert "opensesame" not in repr(planned)

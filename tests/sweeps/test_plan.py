@@ -33,6 +33,7 @@ def test_gpus_expand_to_every_valid_layout_and_the_rest_are_rejected():
         ("gpus=2 parallel.sp=auto parallel.pp=1", {(2, 1, 1, 0), (1, 2, 1, 0), (1, 2, 1, 1)}),
         ("gpus=4 parallel.dp=2", {(2, 2, 1, 0), (2, 1, 2, 0)}),
         ("gpus=4 parallel.tp=[1,4] parallel.pp=1", {(4, 1, 1, 0), (1, 4, 1, 0)}),
+        ("gpus=2 parallel.sizes=1,2 sweep=null", {(2, 1, 1, 0), (1, 2, 1, 0), (1, 1, 2, 0)}),
         ("gpus=4 parallel.sizes=[1]", {(4, 1, 1, 0)}),  # dp takes the rest
         ("gpus=4 parallel.sizes=[1,2] parallel.dp=auto parallel.pp=1", {(2, 2, 1, 0)}),
         ("gpus=4 parallel.sizes=[1] parallel.tp=4", {(1, 4, 1, 0)}),
@@ -69,6 +70,7 @@ def test_a_point_gets_all_its_reasons():
         ("model=gpt_126m model.seq_length=4096", "2048 positions"),
         ("train.min_lr=1", "above lr"),
         ("train.lr_warmup_iters=20", "lr_warmup_iters=20"),
+        ("train.log_interval=3", "final loss would never be logged"),
         ("impl=te", "needs a GPU"),
         ("fp8=blockwise", "a CPU emulates only hybrid, e4m3 and current"),
         ("hardware=a100_80gb fp8=hybrid", "8.9 or more; a100_80gb has 8.0"),
@@ -145,7 +147,7 @@ def test_an_id_ignores_the_folder_the_launcher_secrets_and_other_runs():
 
 def test_ids_are_stable():
     """A changed id makes every user's finished runs run again."""
-    assert ids() == ["411512e32398"]
+    assert ids() == ["7bfcc047198d"]
 
 
 def test_the_default_folder_is_the_same_for_the_same_runs_only():
@@ -208,6 +210,22 @@ def test_any_megatron_flag_passes_through():
     assert "--no-persist-layer-norm" not in run.argv
     assert (run.argv.count("--lr"), flag(run, "--lr"), run.settings["train.lr"]) == (1, "0.5", 0.5)
     assert flag(run, "--save").endswith(f"o/runs/{run.id}/checkpoints")
+
+
+def test_the_feed_forward_size_that_megatron_gets_is_the_one_recorded():
+    runs = plan([*H100, "+megatron.args.swiglu=true", "model.ffn_hidden_size=null,3072"]).runs
+    assert [flag(run, "--ffn-hidden-size") for run in runs] == ["2048", "3072"]
+
+
+def test_an_fp8_label_says_what_runs():
+    runs = plan([*H100, "fp8=hybrid", "fp8.format=e4m3", "fp8.recipe=delayed,tensorwise"]).runs
+    assert [run.fp8 for run in runs] == ["e4m3", "current"]
+
+
+def test_validation_needs_a_share_of_real_data(tmp_path):
+    write_dataset(tmp_path / "text", [[1]], 10)
+    planned = plan([*CPU, "data.path=text", "train.split=100", "train.eval_iters=0,1"])
+    assert [flag(run, "--eval-iters") for run in planned.runs] == ["0"]
 
 
 def test_the_limit_counts_only_valid_expansions():
