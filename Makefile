@@ -34,3 +34,7 @@ format: install
 benchmark: install
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.launching
+	@# Kept apart, since Hydra loads every plugin that it can see.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade \
+		--target $(VENV)/stock-launcher hydra-submitit-launcher
+	$(BIN)/python -m benchmarks.submitting

@@ -6,11 +6,10 @@ the planning and the report.
 
 import shlex
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 
+from benchmarks.timing import MEGASWEEP, timed
 from megasweep.commands.demo import OVERRIDES
 from megasweep.launchers.frozen_code import freeze_code
 from megasweep.launchers.trainer_command import TrainerCommand
@@ -20,15 +19,8 @@ from megasweep.sweeps.plan import plan
 TARGET, ROUNDS = 0.7, 3
 
 
-def timed(command: list[str]) -> float:
-    began = time.perf_counter()
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
-    return time.perf_counter() - began
-
-
 def time_demo(out: str) -> float:
-    return timed([sys.executable, "-m", "megasweep", "demo", f"out={out}"])
+    return timed([*MEGASWEEP, "demo", f"out={out}"])
 
 
 def time_loop(out: str) -> float:

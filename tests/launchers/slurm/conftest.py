@@ -13,7 +13,7 @@ from tests.helpers import wait_until
 def sandbox():
     if not SANDBOX:
         reason = "run `tests/slurm-sandbox up DIR` as root, and set MEGASWEEP_TEST_SLURM=DIR"
-        (pytest.fail if os.environ.get("CI_NEEDS_SLURM") else pytest.skip)(reason)
+        (pytest.fail if os.environ.get("MEGASWEEP_TEST_NO_SKIPS") else pytest.skip)(reason)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_CONF", str(Path(SANDBOX, "etc/slurm.conf")))
         patch.setenv("PATH", f"{SANDBOX}/bin", prepend=os.pathsep)
