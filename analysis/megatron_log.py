@@ -60,6 +60,7 @@ class Launch:
 _ERROR = re.compile(
     r"(Error|Exception)\b(:|$)|: error: |megasweep: rank "
     r"|CUDA error|NCCL (error|WARN)|Watchdog caught|CANCELLED AT"
+    r"|: unrecognized option |\b(FATAL|ERROR  ): |: command not found"
 )
 _MOST_ERRORS = 200
 
@@ -149,7 +150,7 @@ def _read_progress(launch: Launch, line: str) -> None:
         if peak > 0 and not peak <= launch.peak_memory_mb:  # a CPU reads 0, which is unknown
             launch.peak_memory_mb = peak
     if len(launch.errors) < _MOST_ERRORS and _ERROR.search(line):
-        launch.errors.append(line.strip()[:1000])
+        launch.errors.append(re.sub(r"\x1b\[[\d;]*m", "", line).strip()[:1000])
 
 
 def _read_step(launch: Launch, head: re.Match[str], fields: dict[str, str]) -> None:

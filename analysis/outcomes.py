@@ -81,5 +81,5 @@ def only_lost_contact(outcome: Outcome) -> bool:
 
 
 def _because(status: Status, line: str) -> Outcome:
-    line = re.sub(r"^(\[rank\d+\]: |megasweep: |\S+: error: )", "", line)
+    line = re.sub(r"^(\[rank\d+\]: |megasweep: |\S+: error: |/\S+/(?=\w+: ))", "", line)
     return Outcome(status, line if len(line) <= _LONGEST_CAUSE else line[:_LONGEST_CAUSE] + "...")

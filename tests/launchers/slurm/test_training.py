@@ -98,7 +98,9 @@ def test_doctor_notices_a_missing_pyxis():
 def test_images_are_an_axis_under_apptainer(tmp_path):
     """The images are bare, and borrow this machine's Python. megasweep's source is not in them."""
     if not shutil.which("apptainer"):
-        (pytest.fail if os.environ.get("MEGASWEEP_TEST_NO_SKIPS") else pytest.skip)("needs apptainer")
+        (pytest.fail if os.environ.get("MEGASWEEP_TEST_NO_SKIPS") else pytest.skip)(
+            "needs apptainer"
+        )
     system = [path for path in ("/usr", "/bin", "/lib", "/lib64") if Path(path).exists()]
     for name in ("old", "new"):
         for folder in (*system, "/etc", "/tmp"):
@@ -118,6 +120,7 @@ def test_images_are_an_axis_under_apptainer(tmp_path):
         f"launcher.mounts=[{mounts}]",
         "launcher.python=/opt/python",
         "out=my, sweep",
+        env={"APPTAINER_NO_PRIVS": "1"},  # or root asks for capabilities that a container lacks
     )
     old, new = finish("my, sweep", 0)
     assert (old["name"][-9:], new["name"][-9:]) == ("image-old", "image-new")
