@@ -1,0 +1,45 @@
+"""Typed values of logged arguments. Another rank's text may be glued to the end of any."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# Not where a date or a rank's label is glued on, since its digits would be taken for the value's.
+_INTEGER = re.compile(r"\[?(-?\d{1,15})(?![\d.]|-\d\d-|: )")
+_REAL = re.compile(r"-?\d{1,30}(?:\.\d{1,30})?(?:e[-+]?\d{1,3})?(?![\d.]|-\d\d-)")
+_WORD = re.compile(r"None|True|False|[\w.+-]+")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Each method gives the first of `names` that has a value, or else None."""
+
+    printed: Mapping[str, str]
+
+    def integer(self, *names: str) -> int | None:
+        text = self._first(_INTEGER, names)
+        return None if text is None else int(text.lstrip("["))
+
+    def size(self, *names: str) -> int | None:
+        value = self.integer(*names)
+        return value if value and value > 0 else None
+
+    def real(self, *names: str) -> float | None:
+        text = self._first(_REAL, names)
+        return None if text is None else float(text)
+
+    def flag(self, *names: str) -> bool | None:
+        return {"True": True, "False": False}.get(self.word(*names) or "")
+
+    def word(self, *names: str) -> str | None:
+        return self._first(_WORD, names)
+
+    def paths(self, *names: str) -> str | None:
+        return self._first(re.compile(r"\[[^\]]*\]|None|\S+"), names)
+
+    def _first(self, pattern: re.Pattern[str], names: tuple[str, ...]) -> str | None:
+        for name in names:
+            found = pattern.match(self.printed.get(name, ""))
+            if found and found[0] != "None":
+                return found[0]
+        return None

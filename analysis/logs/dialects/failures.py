@@ -1,0 +1,54 @@
+"""Lines that may explain a failure: from Python, CUDA, NCCL, Slurm, MPI and containers."""
+
+import re
+
+from megasweep.analysis.logs.log import Log
+from megasweep.analysis.logs.rules import STEP_MARK, Match, line_end, line_start, rule
+
+# Text that is quick to search for, and the whole message that it is part of.
+_MESSAGES = {
+    "Error": r"(?<![\w.'\"(])(?<!::)[\w.]{0,100}Error(?:: | *$)",
+    "Exception: ": r"(?<![\w.])[\w.]{0,100}Exception: ",
+    ": error: ": r"(?<![\w./-])[\w./-]{1,200}: error: ",
+    "megasweep: rank ": r"megasweep: rank ",
+    "CUDA error": r"CUDA error",
+    "HIP error": r"HIP error",
+    "NCCL error": r"NCCL error",
+    " out of memory": r"(?:CUDA|HIP|NPU) out of memory",
+    "bad_alloc": r"std::bad_alloc",
+    "Watchdog caught": r"Watchdog caught",
+    "CANCELLED AT ": r"(?:(?:JOB|STEP) \S+ ON \S+ )?CANCELLED AT \d",
+    "after receiving SIGTERM": r"exiting program after receiving SIGTERM",
+    "KeyboardInterrupt": r"KeyboardInterrupt *$",
+    "exited on signal": r"mpirun noticed that process rank",
+    "Segmentation fault": r"(?:Fatal Python error: )?Segmentation fault",
+    "failed (exitcode: ": r"failed \(exitcode: ",
+    "exits with return code = ": r"exits with return code = ",
+    ": unrecognized option ": r"[\w-]{1,40}: unrecognized option ",
+    ": command not found": r"(?<![\w./-])[\w./-]{1,200}: command not found",
+    "FATAL: ": r"FATAL: ",
+    "ERROR  : ": r"ERROR  : ",
+}
+_PATTERNS = {start: re.compile(pattern) for start, pattern in _MESSAGES.items()}
+_HARMLESS = re.compile(
+    r"Warning\b|\bWARN(?:ING)?\b|\[W\d|NCCL INFO|frame #|\b(?:raise|except|class) |\.{3} \w*$"
+)
+_OF_A_TRAINER = re.compile(r"(?i)megatron|torch[./]distributed|\[rank\d+\]|pretrain_\w+\.py")
+_EVIDENCE_LINES, _EVIDENCE_WIDTH, _LONGEST_MESSAGE = 12, 300, 1000
+
+
+def _problem(log: Log, match: Match) -> None:
+    line = match.string[line_start(match) : line_end(match)].replace(STEP_MARK, "")
+    found = _PATTERNS[match[0].removesuffix(match[1])].search(line)
+    if found is None or _HARMLESS.search(line, 0, found.start()):
+        return
+    earlier = match.string[max(0, line_start(match) - 4000) : line_start(match)]
+    lines = [*earlier.rpartition(STEP_MARK)[2].split("\n")[-_EVIDENCE_LINES:-1], line]
+    evidence = "\n".join(text[:_EVIDENCE_WIDTH].rstrip() for text in lines).strip("\n")
+    log.add_problem(line[found.start() :][:_LONGEST_MESSAGE].strip(), evidence)
+    if _OF_A_TRAINER.search(evidence):
+        log.launch.dialect = log.launch.dialect or "megatron"
+
+
+for _start in _MESSAGES:
+    rule(_start, "(.*)")(_problem)

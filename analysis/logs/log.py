@@ -1,0 +1,156 @@
+"""A log as it is being read: which launch each step and each fact belongs to."""
+
+import bisect
+import itertools
+import math
+import operator
+import re
+from collections.abc import Mapping
+from enum import IntEnum
+
+from megasweep.analysis.logs.launch import Launch, Problem
+from megasweep.analysis.logs.second_step import separate_second_step
+from megasweep.analysis.logs.steps import Row, Steps
+
+TOTAL = "of"  # the field of a step that holds the iteration to be reached
+
+_MOST_PROBLEMS = 100
+_STEPS_TO_SURVIVE = 2  # one line may overtake another rank's error on its way to the file
+_DIGITS = re.compile(r"\d+")
+_TELL_LAUNCHES_APART = re.compile(
+    r"world_size|\w+_parallel_size|\w+_batch_size|hidden_size|num_layers|seq_length|fp8"
+)
+
+
+class Header(IntEnum):
+    """The lines that open a launch, in the order in which they come."""
+
+    TRAINER = 1
+    WORLD_SIZE = 2
+    ARGUMENTS = 3
+
+
+class Log:
+    def __init__(self) -> None:
+        self.launch = Launch()
+        self._launches = [self.launch]
+        self._header = 0
+        self._environment: dict[str, set[str]] = {}
+        self._problem_kinds: set[str] = set()
+
+    def _next_launch(self) -> None:
+        self.launch = Launch()
+        self._launches.append(self.launch)
+        self._header, self._problem_kinds = 0, set()
+
+    def begin(self, header: Header) -> None:
+        if self.launch.has_trained or header <= self._header:
+            self._next_launch()
+        self._header = header
+
+    def configure(self, dialect: str, arguments: Mapping[str, object]) -> None:
+        """Settings that come before the first step, in any order and from any number of ranks."""
+        if self.launch.has_trained:
+            self._next_launch()
+        self.launch.dialect = dialect
+        for name, value in arguments.items():
+            self.launch.arguments.setdefault(name, str(value))
+
+    def note_environment(self, name: str, value: str) -> None:
+        self._environment.setdefault(name, set()).add(value)
+
+    def add_problem(self, message: str, evidence: str) -> None:
+        """Each kind once, so that a thousand ranks' symptoms cannot crowd out one rank's cause."""
+        launch = self.launch
+        if launch.problems and _was_survived(launch.problems[0], launch):
+            _drop_survived(launch)
+            self._problem_kinds = {_kind(problem.message) for problem in launch.problems}
+        if len(launch.problems) < _MOST_PROBLEMS and _kind(message) not in self._problem_kinds:
+            self._problem_kinds.add(_kind(message))
+            launch.problems.append(Problem(message, evidence, len(launch.steps)))
+
+    def add_step(self, dialect: str, row: Row, stamp: str = "", *, overrules: bool = False) -> None:
+        """`overrules` marks a more exact print of a step that may be known already."""
+        total = row.pop(TOTAL, math.nan)
+        last = self.launch.last_iteration
+        if last is not None and row["iteration"] <= last:
+            if self._take_as_repeat(row, total, overrules):
+                return
+            self._next_launch()
+        launch = self.launch
+        launch.dialect = launch.dialect or dialect
+        launch.train_iters = int(total) if math.isfinite(total) else launch.train_iters
+        if len(launch.steps) < 2:
+            launch.first_stamps.append(stamp)
+        launch.steps.append(row)
+
+    def _take_as_repeat(self, row: Row, total: float, overrules: bool) -> bool:
+        steps = self.launch.steps
+        index = bisect.bisect_left(steps["iteration"], row["iteration"])
+        known = steps.row(index)
+        other_total = math.isfinite(total) and self.launch.train_iters not in (None, total)
+        if known["iteration"] != row["iteration"] or other_total:
+            return False
+        differs = any(_differ(known.get(k), row.get(k)) for k in ("loss", "step_ms"))
+        if differs and index < len(steps) - 1:
+            return False
+        new = {k: v for k, v in row.items() if overrules or math.isnan(known.get(k, math.nan))}
+        steps.update(index, new)
+        return True
+
+    def add_rising_steps(self, block: Steps, start: int, stop: int) -> int:
+        """Add at once as many rows as simply carry on the launch, and say how many that was."""
+        if len(self.launch.steps) < 2:
+            return 0
+        with memoryview(block["iteration"]) as view:
+            earlier = itertools.chain([self.launch.last_iteration], view[start:stop])
+            falls = map(operator.ge, earlier, view[start:stop])
+            count = next(itertools.compress(itertools.count(), falls), stop - start)
+        if count:
+            self.launch.train_iters = int(block[TOTAL][start + count - 1])
+            fields = {name: column for name, column in block.columns.items() if name != TOTAL}
+            self.launch.steps.extend(Steps(fields), start, start + count)
+        return count
+
+    def finish(self) -> list[Launch]:
+        """Always at least one launch, which may be empty."""
+        launches: list[Launch] = []
+        # These lines come before a launch's header, so they hold only if the whole file agrees.
+        agreed = {k: min(values) for k, values in self._environment.items() if len(values) == 1}
+        for launch in self._launches:
+            if launches and _only_announces(launches[-1], launch):
+                launch.absorb(launches.pop())
+            launch.environment = dict(agreed)
+            launch.steps.drop_empty_fields()
+            launch.drop_repeats()
+            _drop_survived(launch)
+            separate_second_step(launch)
+            launches.append(launch)
+        return launches
+
+
+def _differ(first: float | None, second: float | None) -> bool:
+    return first is not None and second is not None and abs(first - second) > 0
+
+
+def _kind(message: str) -> str:
+    return _DIGITS.sub("", message[:200])[:80]
+
+
+def _was_survived(problem: Problem, launch: Launch) -> bool:
+    # Megatron trains on for a moment after Slurm's notice.
+    is_notice = "CANCELLED AT" in problem.message
+    return not is_notice and len(launch.steps) - problem.steps_before >= _STEPS_TO_SURVIVE
+
+
+def _drop_survived(launch: Launch) -> None:
+    launch.problems = [p for p in launch.problems if not _was_survived(p, launch)]
+
+
+def _only_announces(earlier: Launch, launch: Launch) -> bool:
+    """Whether `earlier` is just the same header, printed by another rank."""
+    return not (earlier.has_trained or earlier.problems) and all(
+        launch.arguments.get(name, value) == value
+        for name, value in earlier.arguments.items()
+        if _TELL_LAUNCHES_APART.fullmatch(name)
+    )

@@ -1,0 +1,80 @@
+"""Read a log into launches, by applying every dialect's rules in the order of the text."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from megasweep.analysis.logs import dialects
+from megasweep.analysis.logs.launch import Launch
+from megasweep.analysis.logs.log import Log
+from megasweep.analysis.logs.rules import REACH, RULES, STEP_MARK
+from megasweep.analysis.logs.step_lines import read_in_bulk, stamp
+from megasweep.analysis.logs.steps import Steps
+from megasweep.analysis.logs.text import WINDOW_BYTES, ConflictSide, windows
+
+dialects.load_all()
+
+
+def read_log(path: Path, window: int = WINDOW_BYTES) -> list[Launch]:
+    """In the file's order, and always at least one, which may be empty."""
+    ours = ConflictSide(ours=True)
+    launches = read_text(map(ours.of, windows(path, window)))
+    if ours.found_conflict:
+        theirs = read_text(map(ConflictSide(ours=False).of, windows(path, window)))
+        launches += [launch for launch in theirs if launch not in launches]
+    return launches
+
+
+def read_text(texts: Iterable[str]) -> list[Launch]:
+    reader = _Reader()
+    for text in texts:
+        reader.feed(text)
+    return reader.finish()
+
+
+class _Reader:
+    """Holds the text with a mark in place of each step line that was read in bulk."""
+
+    def __init__(self) -> None:
+        self._log = Log()
+        self._text, self._position = "", 0
+        self._steps, self._taken = Steps(), 0
+        self._lead_ins: list[str] = []  # the text before each of the steps
+
+    def feed(self, text: str) -> None:
+        between, steps = read_in_bulk(text)
+        self._steps = self._steps.part(self._taken)
+        self._steps.extend(steps)
+        self._lead_ins, self._taken = self._lead_ins[self._taken :] + between[:-1], 0
+        forgotten = max(0, self._position - REACH)
+        self._text = self._text[forgotten:] + STEP_MARK.join(between)
+        self._position -= forgotten
+        self._read_up_to(self._text.rfind("\n", 0, max(0, len(self._text) - REACH)) + 1)
+
+    def finish(self) -> list[Launch]:
+        self._read_up_to(len(self._text))
+        return self._log.finish()
+
+    def _read_up_to(self, stop: int) -> None:
+        text, start = self._text, self._position
+        if stop <= start:
+            return
+        found = [
+            (match, rule)
+            for rule in RULES
+            if (first := text.find(rule.start, start, stop)) >= 0
+            for match in rule.pattern.finditer(text, first, stop)
+        ]
+        for match, rule in sorted(found, key=lambda pair: pair[0].start()):
+            self._take_steps_before(match.start())
+            rule.handler(self._log, match)
+        self._take_steps_before(stop)
+
+    def _take_steps_before(self, position: int) -> None:
+        stop = self._taken + self._text.count(STEP_MARK, self._position, position)
+        self._position = position
+        while self._taken < stop:
+            added = self._log.add_rising_steps(self._steps, self._taken, stop)
+            if not added:
+                lead_in = self._lead_ins[self._taken]
+                self._log.add_step("megatron", self._steps.row(self._taken), stamp(lead_in))
+            self._taken += added or 1

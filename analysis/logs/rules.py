@@ -1,0 +1,105 @@
+"""How a dialect says what it reads, and helpers for the lines around a match.
+
+A rule is searched for anywhere in the text, so prefixes and glued text need no handling.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from megasweep.analysis.logs.log import Log
+
+Match = re.Match[str]
+Handler = Callable[[Log, Match], None]
+
+NUMBER = r"[-+]?(?:\d{1,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,3})?|(?i:nan|inf))"
+INTEGER = r"\d{1,12}"
+STEP_MARK = "\0"  # stands in the text for a step line that was read in bulk
+REACH = 2**18  # how far before and after its match a handler can count on seeing the text
+
+_LONGEST_LINE = 4000
+_SPLIT_REACH = 2**14
+_SRUN_LABEL = re.compile(r" {0,5}\d{1,6}: ")
+
+
+@dataclass(frozen=True)
+class Rule:
+    start: str
+    pattern: re.Pattern[str]
+    handler: Handler
+
+
+RULES: list[Rule] = []
+
+
+def rule(start: str, rest: str = "") -> Callable[[Handler], Handler]:
+    """Call the function wherever the text `start` is followed by the pattern `rest`."""
+
+    def register(handler: Handler) -> Handler:
+        RULES.append(Rule(start, re.compile(re.escape(start) + rest), handler))
+        return handler
+
+    return register
+
+
+def number(text: str | None) -> float:
+    try:
+        return float(text or "nan")
+    except ValueError:
+        return math.nan
+
+
+def line_start(match: Match) -> int:
+    earliest = max(0, match.start() - _LONGEST_LINE)
+    return max(earliest, match.string.rfind("\n", earliest, match.start()) + 1)
+
+
+def line_end(match: Match) -> int:
+    latest = min(len(match.string), match.start() + _LONGEST_LINE)
+    end = match.string.find("\n", match.start(), latest)
+    return latest if end < 0 else end
+
+
+def before(match: Match, length: int = _LONGEST_LINE) -> str:
+    """The line, up to the match."""
+    return match.string[max(line_start(match), match.start() - length) : match.start()]
+
+
+def onwards(match: Match) -> str:
+    """The line, from the match."""
+    return match.string[match.start() : line_end(match)]
+
+
+def following_lines(match: Match) -> Iterator[str]:
+    text, start = match.string, line_end(match) + 1
+    while (end := text.find("\n", start, match.start() + _SPLIT_REACH)) >= 0:
+        yield text[start:end]
+        start = end + 1
+
+
+def label(match: Match) -> str:
+    """What `srun -l` put before the line. It is also put before each part of a line it splits."""
+    found = _SRUN_LABEL.match(match.string, line_start(match))
+    return found[0] if found else ""
+
+
+def next_part(match: Match) -> str:
+    """What continues the line, if it was split."""
+    own = label(match)
+    return next((x.removeprefix(own) for x in following_lines(match) if x.startswith(own)), "")
+
+
+def previous_part(match: Match) -> str:
+    own, start = label(match), line_start(match)
+    lines = match.string[max(0, start - _SPLIT_REACH) : start].split("\n")[:-1]
+    return next((x.removeprefix(own) for x in reversed(lines) if x.startswith(own)), "")
+
+
+def block(match: Match, *ends: str) -> str:
+    """The text after the match, up to the first of `ends` or the first step."""
+    text, stop = match.string, match.end() + REACH
+    for end in (*ends, STEP_MARK):
+        if (found := text.find(end, match.end(), stop)) >= 0:
+            stop = found
+    return text[match.end() : stop]
