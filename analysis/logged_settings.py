@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megasweep.analysis.megatron_log import Launch
+from megasweep.analysis.logs.launch import Launch
 from megasweep.sweeps.naming import recipe_name
 
 _SIZES = {

@@ -1,15 +1,21 @@
 """How a launch ended, and the line that shows why."""
 
+import itertools
+import math
 import re
 from dataclasses import dataclass
 
-from megasweep.analysis.megatron_log import Launch
+from megasweep.analysis.logs.arguments import Arguments
+from megasweep.analysis.logs.launch import Launch, Problem
+from megasweep.analysis.logs.steps import Steps
 from megasweep.sweeps.attempts import Status
 
 # In order of precedence. Each can be followed by errors of the later kinds on other ranks.
 _CAUSES = {
     Status.OOM: re.compile(
-        r"out of memory|can't allocate memory|\bMemoryError|bad_alloc|oom.kill", re.I
+        r"out of memory|OutOfMemory|can't allocate memory|\bMemoryError|bad_alloc|oom.kill"
+        r"|STATUS_ALLOC_FAILED",
+        re.I,
     ),
     Status.NAN: re.compile(r"found (NaN|Inf)|Unexpected result (nan|-?inf)"),
     Status.BAD_ARGS: re.compile(r": error: (unrecognized|argument|the following argu|ambiguous)"),
@@ -18,10 +24,22 @@ _CAUSES = {
     Status.PREEMPTED: re.compile(r"CANCELLED AT .* DUE TO (PREEMPTION|JOB REQUEUE)"),
 }
 _COMMUNICATION = re.compile(
-    r"NCCL|Watchdog caught|Dist(Backend|Network|Store)Error|Connection (closed|reset) by|gloo/"
+    r"[NRH]CCL|Watchdog caught|Dist(Backend|Network|Store)Error|Connection (closed|reset) by|gloo/"
 )
-_FROM_LAUNCHER = re.compile(r"megasweep: rank |ChildFailedError|^(srun|slurmstepd\S*): ")
-_KILLED = re.compile(r"megasweep: rank \d+ was killed")
+_WAITED_IN_VAIN = re.compile(r"Watchdog caught")
+_CANCELLED = re.compile(
+    r"CANCELLED AT (?!.*TASK FAILURE)|after receiving SIGTERM|KeyboardInterrupt"
+    r"|SignalException: Process \d+ got signal"
+)
+_FROM_LAUNCHER = re.compile(
+    r"megasweep: rank |ChildFailedError|^(srun|slurmstepd\S*): |CANCELLED AT |^mpirun noticed"
+    r"|^failed \(exitcode|^exits with return code"
+)
+_KILLED = re.compile(
+    r"megasweep: rank \d+ was killed|^mpirun noticed|exitcode: -(9|11)\b|return code = -(9|11)\b"
+)
+_REFUSAL = re.compile(r"(Assertion|Value|Runtime)Error")
+_ABOUT_ARGUMENTS = re.compile(r"divisible by|multiple of|in validate_args|in __post_init__")
 _LONGEST_CAUSE = 300
 
 
@@ -29,49 +47,98 @@ _LONGEST_CAUSE = 300
 class Outcome:
     status: Status
     cause: str | None = None
+    evidence: str | None = None  # the log's lines, up to the cause
 
 
 def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
     """An exit code of 0 proves little: Megatron also ends that way early, and after a NaN."""
-    if nan := next((step for step in launch.steps if step.is_nan), None):
-        return Outcome(Status.NAN, f"the loss is NaN at iteration {nan.iteration}")
-    if not exit_code and _reached_the_end(launch):
+    if (iteration := _first_nan(launch.steps)) is not None:
+        return Outcome(Status.NAN, f"the loss is NaN at iteration {iteration}")
+    if not exit_code and (_reached_the_end(launch) or (exit_code is None and launch.done)):
         return Outcome(Status.COMPLETED)
     if exit_code != 0 and (failure := _failure(launch)):
         return failure
     if exit_code:
         return Outcome(Status.FAILED, f"it exited with {exit_code} and gave no reason")
     if launch.steps:
-        cause = f"it stopped at iteration {launch.last_iteration} of {launch.train_iters}"
-        return Outcome(Status.TRUNCATED, cause)
+        total = f" of {launch.train_iters}" if launch.train_iters else ""
+        return Outcome(Status.TRUNCATED, f"it stopped at iteration {launch.last_iteration}{total}")
+    if launch.has_trained:
+        return Outcome(Status.TRUNCATED, "it has no step lines, which the last rank prints")
     return Outcome(Status.TRUNCATED, "it stopped before its first iteration")
+
+
+def _first_nan(steps: Steps) -> int | None:
+    """Megatron leaves a NaN loss out, as it does that of a step which the loss scaler skipped."""
+    columns = steps.columns
+    has_no_loss = "loss" not in columns and not any("_loss" in name for name in columns)
+    shows_losses = "skipped_iterations" in columns and ("loss" in columns or has_no_loss)
+    suspects = {len(steps) - 1} if steps else set()
+    if any(counters := steps["nan_iterations"]):
+        suspects |= {index for index, counter in enumerate(counters) if counter > 0}
+    if shows_losses and not math.isfinite(sum(losses := steps["loss"])):
+        suspects |= {index for index, loss in enumerate(losses) if not math.isfinite(loss)}
+    for index in sorted(suspects):
+        is_last, skipped = index == len(steps) - 1, steps.value("skipped_iterations", index) > 0
+        counted = steps.value("nan_iterations", index) > 0 and (is_last or not skipped)
+        no_loss = shows_losses and not math.isfinite(steps.value("loss", index))
+        # One field alone can also be lost to another rank's text, if training then goes on.
+        confirmed = is_last or not math.isfinite(steps.value("grad_norm", index))
+        if counted or (no_loss and confirmed and not skipped):
+            return int(steps.value("iteration", index))
+    return None
 
 
 def _reached_the_end(launch: Launch) -> bool:
     """A run that resumes from its last checkpoint has no step left to log."""
-    total = launch.train_iters or launch.arguments.get("train_iters", "")
-    reached = launch.last_iteration or launch.resumed_at
-    return str(total).isdecimal() and reached >= max(int(total), 1)
+    total = launch.train_iters or Arguments(launch.arguments).size("train_iters")
+    return total is not None and (launch.last_iteration or launch.resumed_at) >= total
+
+
+def _first(pattern: re.Pattern[str], problems: list[Problem]) -> Problem | None:
+    return next((problem for problem in problems if pattern.search(problem.message)), None)
 
 
 def _failure(launch: Launch) -> Outcome | None:
+    problems = launch.problems
     for status, pattern in _CAUSES.items():
-        if line := next(filter(pattern.search, launch.errors), None):
-            return _because(status, line)
-    own = [line for line in launch.errors if not _FROM_LAUNCHER.search(line)]
-    if line := next((line for line in own if not _COMMUNICATION.search(line)), None):
-        # Megatron dumps its arguments only once they have passed its validation.
-        in_validation = launch.trainer and not launch.arguments
-        refused = in_validation and re.search(r"(Assertion|Value)Error", line)
-        return _because(Status.BAD_ARGS if refused else Status.FAILED, line)
-    if line := next(filter(_KILLED.search, launch.errors), None):
-        return _because(Status.FAILED, line)
-    if own:
-        return _because(Status.NCCL if "nccl" in own[0].lower() else Status.FAILED, own[0])
-    if not launch.errors:
+        if problem := _first(pattern, problems):
+            return _because(status, problem)
+    before_the_end = list(itertools.takewhile(lambda p: not _ends_all_ranks(p), problems))
+    own = [p for p in problems if not _FROM_LAUNCHER.search(p.message)]
+    for problem in before_the_end:
+        if problem in own and not _COMMUNICATION.search(problem.message):
+            return _because(Status.BAD_ARGS if _refuses(problem, launch) else Status.FAILED, problem)
+    if problem := _first(_KILLED, before_the_end):
+        return _because(Status.FAILED, problem)
+    if not problems:
         return None
-    cancelled = "CANCELLED AT" in launch.errors[0]
-    return _because(Status.CANCELLED if cancelled else Status.FAILED, launch.errors[0])
+    if _CANCELLED.search(problems[0].message):
+        return _because(Status.CANCELLED, problems[0])
+    first = next(iter(own), problems[0])
+    is_nccl = re.search(r"(?i)[nrh]ccl|Watchdog caught", first.message)
+    return _because(Status.NCCL if is_nccl else Status.FAILED, first)
+
+
+def _ends_all_ranks(problem: Problem) -> bool:
+    """What ranks raise after this is only its consequence."""
+    if problem.message.startswith(("STEP ", "slurmstepd")) and "JOB " not in problem.message:
+        return False  # srun's answer to one rank's failure, which may overtake its message
+    return bool(_WAITED_IN_VAIN.search(problem.message) or _CANCELLED.search(problem.message))
+
+
+def _refuses(problem: Problem, launch: Launch) -> bool:
+    # Megatron dumps its arguments only once they have passed its validation.
+    in_validation = bool(launch.trainer) and not launch.arguments.get("hidden_size")
+    by_assertion = in_validation and re.search(r"(Assertion|Value)Error", problem.message)
+    by_words = _REFUSAL.search(problem.message) and _ABOUT_ARGUMENTS.search(problem.evidence)
+    return not launch.steps and bool(by_assertion or by_words)
+
+
+def has_known_cause(launch: Launch) -> bool:
+    """Whether it names a failure that trainers, and not all programs, end in."""
+    failure = _failure(launch)
+    return failure is not None and failure.status not in (Status.FAILED, Status.BAD_ARGS)
 
 
 def only_lost_contact(outcome: Outcome) -> bool:
@@ -80,6 +147,7 @@ def only_lost_contact(outcome: Outcome) -> bool:
     return outcome.status in (Status.NCCL, Status.FAILED) and symptom is not None
 
 
-def _because(status: Status, line: str) -> Outcome:
-    line = re.sub(r"^(\[rank\d+\]: |megasweep: |\S+: error: |/\S+/(?=\w+: ))", "", line)
-    return Outcome(status, line if len(line) <= _LONGEST_CAUSE else line[:_LONGEST_CAUSE] + "...")
+def _because(status: Status, problem: Problem) -> Outcome:
+    line = re.sub(r"^(megasweep: |\S+: error: |/\S+/(?=\w+: ))", "", problem.message)
+    cause = line if len(line) <= _LONGEST_CAUSE else line[:_LONGEST_CAUSE] + "..."
+    return Outcome(status, cause, problem.evidence)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from megasweep.analysis.megatron_log import read_log
+from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.outcomes import judge
 from megasweep.launchers.devices import check_machine, usable_gpus
 from megasweep.launchers.frozen_code import freeze_code

@@ -9,7 +9,8 @@ import subprocess
 import time
 from dataclasses import dataclass
 
-from megasweep.analysis.megatron_log import Launch, read_log
+from megasweep.analysis.logs.launch import Launch
+from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.outcomes import Outcome, judge
 from megasweep.launchers.log_copier import LogCopier
 from megasweep.launchers.watchdog import Patience, Watchdog

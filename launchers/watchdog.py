@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megasweep.analysis.megatron_log import logged_iteration
+from megasweep.analysis.logs.tail import logged_iteration
 from megasweep.sweeps.records import Job
 from megasweep.sweeps.settings import Launcher
 

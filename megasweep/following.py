@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from megasweep.analysis.megatron_log import Launch, read_tail
+from megasweep.analysis.logs.launch import Launch
+from megasweep.analysis.logs.tail import read_tail
 from megasweep.conclusion import conclude
 from megasweep.sweeps.attempts import Status
 from megasweep.sweeps.errors import UsageError, choices
@@ -22,7 +23,7 @@ _MOST_CHOICES = 12
 
 def status_row(run: Run, state: State) -> dict[str, Any]:
     launch = read_tail(state.log) if state.log else Launch()
-    loss = launch.steps[-1].loss if launch.steps else math.nan
+    loss = launch.steps.value("loss", -1) if launch.steps else math.nan
     return {
         "id": run.id,
         "name": run.name,
@@ -40,12 +41,11 @@ def status_row(run: Run, state: State) -> dict[str, Any]:
 
 
 def _seconds_left(launch: Launch) -> int | None:
-    times = [step.step_ms for step in launch.steps[1:] if step.step_ms > 0]
+    times = [ms for ms in launch.steps["step_ms"][1:] if ms > 0]
     if not times or not launch.train_iters:
         return None
-    return round(
-        (launch.train_iters - launch.steps[-1].iteration) * statistics.median(times) / 1000
-    )
+    steps_left = launch.train_iters - (launch.last_iteration or 0)
+    return round(steps_left * statistics.median(times) / 1000)
 
 
 def summary(found: Survey, runs: Sequence[Run]) -> str:

@@ -6,7 +6,7 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from megasweep.analysis.megatron_log import read_tail
+from megasweep.analysis.logs.tail import read_tail
 from megasweep.sweeps.attempts import Attempt
 from megasweep.sweeps.folder import State
 from megasweep.sweeps.records import Job, Run

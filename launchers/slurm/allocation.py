@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from megasweep.analysis.megatron_log import tail
+from megasweep.analysis.logs.tail import tail
 from megasweep.analysis.outcomes import Outcome, only_lost_contact
 from megasweep.launchers.supervisor import Surroundings
 from megasweep.sweeps.attempts import Record, Status

@@ -3,7 +3,7 @@ import math
 import pytest
 
 import megasweep
-from megasweep.analysis.megatron_log import read_log
+from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.outcomes import judge
 from tests.helpers import arguments_dump, iteration_line, write
 

@@ -7,7 +7,7 @@ _VERSION = r"(\d+\.\d+[\w.+-]{0,40})[\s,]"
 _GPU = r"((?:NVIDIA|Tesla|AMD) [\w -]{1,40}?)"
 _PRINTED = [
     ("torch", "torch version ", rf"\.+ {_VERSION}"),
-    ("torch", "PyTorch version", rf":? {_VERSION}"),
+    ("torch", "PyTorch version", rf"(?::| \.+)? {_VERSION}"),
     ("cuda", "torch cuda version ", rf"\.+ {_VERSION}"),
     ("deepspeed", "deepspeed info ", rf"\.+ {_VERSION}"),
     ("nccl", "NCCL version ", _VERSION),
