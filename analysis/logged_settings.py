@@ -1,67 +1,139 @@
-"""A run's layout, precision and settings, from the arguments that Megatron printed."""
+"""A run's layout, precision and settings, from the arguments that its trainer printed."""
 
 from typing import Any
 
+from megasweep.analysis.architecture import architecture
+from megasweep.analysis.logs.arguments import Arguments
 from megasweep.analysis.logs.launch import Launch
+from megasweep.analysis.measurements import Row, logged_batch
 from megasweep.sweeps.naming import recipe_name
 
-_SIZES = {
-    "gpus": "world_size",
-    "dp": "data_parallel_size",
-    "tp": "tensor_model_parallel_size",
-    "pp": "pipeline_model_parallel_size",
-}
-_SETTINGS = {
-    "model": ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "seq_length"),
-    "train": ("global_batch_size", "micro_batch_size", "train_iters", "seed", "lr"),
-}
 _DTYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
 _IMPLS = {"transformer_engine": "te", "local": "local"}
+_DATA = ("data_path", "train_data_path", "data_args_path")
+_TRAIN_NUMBERS = (
+    "train_iters",
+    "seed",
+    "lr",
+    "min_lr",
+    "weight_decay",
+    "clip_grad",
+    "adam_beta1",
+    "adam_beta2",
+    "lr_warmup_iters",
+    "lr_decay_iters",
+    "attention_dropout",
+    "hidden_dropout",
+)
+# Those that people sweep, and that a table of runs should therefore show where they vary.
+_OTHER_WORDS = (
+    "attention_backend",
+    "normalization",
+    "optimizer",
+    "overlap_grad_reduce",
+    "overlap_param_gather",
+    "position_embedding_type",
+    "recompute_granularity",
+    "tp_comm_overlap",
+    "use_distributed_optimizer",
+    "use_flash_attn",
+    "zero_stage",
+)
 
 
-def logged_settings(launch: Launch) -> dict[str, Any]:
+def logged_settings(launch: Launch) -> Row:
     """What the log does not say stays None."""
-    arguments = launch.arguments
+    arguments = Arguments(launch.arguments)
     emulated = launch.trainer.get("emulated_recipe")
-    impl = _IMPLS.get(arguments.get("transformer_impl", ""))
-    settings = {
-        f"{section}.{key}": _value(arguments[key])
-        for section, keys in _SETTINGS.items()
-        for key in keys
-        if key in arguments
-    }
-    if (data := arguments.get("data_path", "None")) != "None":
-        settings["data.path"] = data
+    impl = _IMPLS.get(arguments.word("transformer_impl") or "")
+    if isinstance(emulated, dict):
+        fp8: str | None = recipe_name(str(emulated.get("format")), str(emulated.get("recipe")))
+    else:
+        fp8 = _fp8(arguments, impl)
     return {
-        **{column: _size(arguments.get(key, "")) for column, key in _SIZES.items()},
-        "sp": {"True": True, "False": False}.get(arguments.get("sequence_parallel", "")),
-        "dtype": _DTYPES.get(arguments.get("params_dtype", "")),
+        **logged_layout(arguments),
+        "dtype": _dtype(arguments),
         "impl": impl,
-        "fp8": recipe_name(emulated["format"], emulated["recipe"])
-        if emulated
-        else _fp8(arguments, impl),
+        "fp8": fp8,
         "fp8_emulated": bool(emulated),
         "device": launch.trainer.get("device"),
         "versions": launch.versions,
-        "settings": settings,
+        "settings": _settings(launch, arguments),
     }
 
 
-def _size(text: str) -> int | None:
-    return int(text) if text.isdecimal() else None
+def logged_layout(arguments: Arguments) -> Row:
+    gpus, dp = arguments.size("world_size"), arguments.size("data_parallel_size")
+    tp = arguments.size("tensor_model_parallel_size", "model_parallel_size")
+    pp = arguments.size("pipeline_model_parallel_size")
+    cp = arguments.size("context_parallel_size", "ds_sequence_parallel_size")
+    if dp and tp and pp and not gpus:
+        gpus = dp * tp * pp * (cp or 1)
+    elif gpus and tp and pp and not dp and gpus % (tp * pp * (cp or 1)) == 0:
+        dp = gpus // (tp * pp * (cp or 1))
+    chunks = "virtual_pipeline_model_parallel_size"
+    return {
+        "gpus": gpus,
+        "dp": dp,
+        "tp": tp,
+        "pp": pp,
+        "sp": arguments.flag("sequence_parallel"),
+        "vpp": arguments.size(chunks) or (1 if chunks in arguments.printed else None),
+        "cp": cp,
+        "ep": arguments.size("expert_model_parallel_size", "moe_expert_parallel_size"),
+    }
 
 
-def _value(text: str) -> int | str | None:
-    return None if text == "None" else int(text) if text.isdecimal() else text
+def _dtype(arguments: Arguments) -> str | None:
+    switched_on = (name for name in ("bf16", "fp16") if arguments.flag(name))
+    printed = arguments.word("params_dtype") or ""
+    return next((v for k, v in _DTYPES.items() if printed.startswith(k)), next(switched_on, None))
 
 
-def _fp8(arguments: dict[str, str], impl: str | None) -> str | None:
+def _fp8(arguments: Arguments, impl: str | None) -> str | None:
     if impl == "local":
         return "none"  # Megatron ignores the FP8 flags there
-    if arguments.get("fp4", "None") != "None":
+    if arguments.word("fp4"):
         return "nvfp4"
-    if "fp8" not in arguments:
-        return None
-    if arguments["fp8"] == "None":
+    if "fp8" not in arguments.printed:  # until 2023, each format had a switch
+        switches = {name: arguments.flag(f"fp8_{name}") for name in ("hybrid", "e4m3")}
+        all_off = "none" if False in switches.values() else None
+        return next((name for name, is_on in switches.items() if is_on), all_off)
+    fp8_format = arguments.word("fp8")
+    if fp8_format in (None, "False"):
         return "none"
-    return recipe_name(arguments["fp8"], arguments.get("fp8_recipe", "delayed"))
+    recipe = arguments.word("fp8_recipe") or "delayed"
+    return recipe_name(str(fp8_format), recipe.removeprefix("Fp8Recipe."))
+
+
+def _settings(launch: Launch, arguments: Arguments) -> dict[str, Any]:
+    model = architecture(arguments)
+    numbers = {name: arguments.real(name) for name in _TRAIN_NUMBERS}
+    sections: dict[str, dict[str, Any]] = {
+        "model": {
+            **{name: value for name, value in (vars(model) if model else {}).items() if value},
+            "seq_length": arguments.size("seq_length"),
+        },
+        "train": {
+            "global_batch_size": logged_batch([launch]) or arguments.size("global_batch_size"),
+            "micro_batch_size": arguments.size("micro_batch_size", "batch_size"),
+            **{k: int(v) if v is not None and v.is_integer() else v for k, v in numbers.items()},
+        },
+        "data": {
+            "path": None if arguments.flag("mock_data") else arguments.paths(*_DATA),
+        },
+        "megatron.args": {name: _word(arguments, name) for name in _OTHER_WORDS},
+    }
+    return {
+        f"{section}.{name}": value
+        for section, values in sections.items()
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def _word(arguments: Arguments, name: str) -> object:
+    if (flag := arguments.flag(name)) is not None:
+        return flag
+    word = arguments.word(name)
+    return word and word.rpartition(".")[2]  # an enum prints with its class

@@ -35,6 +35,7 @@ _FROM_LAUNCHER = re.compile(
     r"megasweep: rank |ChildFailedError|^(srun|slurmstepd\S*): |CANCELLED AT |^mpirun noticed"
     r"|^failed \(exitcode|^exits with return code"
 )
+_FROM_SHELL = re.compile(r": command not found|: unrecognized option |^FATAL: |^ERROR  : ")
 _KILLED = re.compile(
     r"megasweep: rank \d+ was killed|^mpirun noticed|exitcode: -(9|11)\b|return code = -(9|11)\b"
 )
@@ -100,11 +101,11 @@ def _first(pattern: re.Pattern[str], problems: list[Problem]) -> Problem | None:
 
 
 def _failure(launch: Launch) -> Outcome | None:
-    problems = launch.problems
+    problems = _without_grumbling(launch)
     for status, pattern in _CAUSES.items():
         if problem := _first(pattern, problems):
             return _because(status, problem)
-    before_the_end = list(itertools.takewhile(lambda p: not _ends_all_ranks(p), problems))
+    before_the_end = _before_the_end(problems)
     own = [p for p in problems if not _FROM_LAUNCHER.search(p.message)]
     for problem in before_the_end:
         if problem in own and not _COMMUNICATION.search(problem.message):
@@ -118,6 +119,23 @@ def _failure(launch: Launch) -> Outcome | None:
     first = next(iter(own), problems[0])
     is_nccl = re.search(r"(?i)[nrh]ccl|Watchdog caught", first.message)
     return _because(Status.NCCL if is_nccl else Status.FAILED, first)
+
+
+def _without_grumbling(launch: Launch) -> list[Problem]:
+    """A job script's own errors count only if the trainer never got going."""
+    others = [p for p in launch.problems if not _FROM_SHELL.search(p.message)]
+    got_going = launch.arguments or any(not _FROM_LAUNCHER.search(p.message) for p in others)
+    return others if got_going else launch.problems
+
+
+def _before_the_end(problems: list[Problem]) -> list[Problem]:
+    return list(itertools.takewhile(lambda problem: not _ends_all_ranks(problem), problems))
+
+
+def in_likely_order(first: list[Problem], second: list[Problem]) -> list[Problem]:
+    """The problems of two files of one launch, with each file's possible causes in front."""
+    causes = _before_the_end(first) + _before_the_end(second)
+    return causes + [problem for problem in first + second if problem not in causes]
 
 
 def _ends_all_ranks(problem: Problem) -> bool:
@@ -135,8 +153,12 @@ def _refuses(problem: Problem, launch: Launch) -> bool:
     return not launch.steps and bool(by_assertion or by_words)
 
 
-def has_known_cause(launch: Launch) -> bool:
-    """Whether it names a failure that trainers, and not all programs, end in."""
+def is_training(launch: Launch) -> bool:
+    """Whether it shows a trainer, or else ends as jobs do, and not just as any program may."""
+    if launch.steps or launch.arguments or launch.trainer:
+        return True
+    if launch.dialect:
+        return launch.has_trained or bool(launch.problems)
     failure = _failure(launch)
     return failure is not None and failure.status not in (Status.FAILED, Status.BAD_ARGS)
 

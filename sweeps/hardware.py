@@ -74,12 +74,17 @@ def detect_hardware() -> dict[str, Any]:
 
 
 @functools.cache
-def _hardware_of(gpu: Gpu) -> dict[str, Any]:
+def built_in_gpu(name: str) -> dict[str, Any] | None:
+    """The hardware settings, by a file's name or by the name that nvidia-smi shows."""
     for file in sorted((BUILT_IN / "hardware").glob("*.yaml")):
         known = yaml.safe_load(file.read_text())
-        if known.get("gpu_name") and re.search(known["gpu_name"], gpu.name):
+        if known.get("gpu_name") and (name == file.stem or re.search(known["gpu_name"], name)):
             return {"name": file.stem, "device": "cuda", **known}
-    return {
+    return None
+
+
+def _hardware_of(gpu: Gpu) -> dict[str, Any]:
+    return built_in_gpu(gpu.name) or {
         "name": re.sub(r"\W+", "_", gpu.name.lower().removeprefix("nvidia ")),
         "device": "cuda",
         "compute_capability": gpu.compute_capability,

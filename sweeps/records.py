@@ -43,6 +43,7 @@ class Run(Job):
     emulated_recipe: dict[str, Any] | None  # the recipe, where a CPU emulates it
     start: str | None  # the id of the job that makes its starting checkpoint
     settings: dict[str, Any]  # everything else that decides the result, by config key
+    peak_tflops: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

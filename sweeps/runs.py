@@ -72,6 +72,7 @@ def make_run(
         emulated_recipe=emulated,
         start=start_id,
         settings=_flat_settings(settings, environment),
+        peak_tflops=settings.hardware.peak_tflops,
     )
 
 

@@ -193,6 +193,7 @@ class Hardware:
     device: Literal["cuda", "cpu"]
     compute_capability: Amount | None
     memory_gb: Amount | None
+    peak_tflops: Amount | None
     gpu_name: Annotated[str, AfterValidator(_pattern)] | None
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """Typed values of logged arguments. Another rank's text may be glued to the end of any."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 # Not where a date or a rank's label is glued on, since its digits would be taken for the value's.
@@ -15,6 +15,18 @@ class Arguments:
     """Each method gives the first of `names` that has a value, or else None."""
 
     printed: Mapping[str, str]
+
+    @classmethod
+    def from_argv(cls, argv: Sequence[str]) -> "Arguments":
+        """As Megatron would print these flags, where it prints them under their own names."""
+        values: dict[str, list[str]] = {}
+        current: list[str] = []
+        for word in argv:
+            if word.startswith("--"):
+                current = values[word[2:].replace("-", "_")] = []
+            else:
+                current.append(word)
+        return cls({name: " ".join(words) or "True" for name, words in values.items()})
 
     def integer(self, *names: str) -> int | None:
         text = self._first(_INTEGER, names)

@@ -149,8 +149,13 @@ def _drop_survived(launch: Launch) -> None:
 
 def _only_announces(earlier: Launch, launch: Launch) -> bool:
     """Whether `earlier` is just the same header, printed by another rank."""
-    return not (earlier.has_trained or earlier.problems) and all(
-        launch.arguments.get(name, value) == value
-        for name, value in earlier.arguments.items()
+    return not (earlier.has_trained or earlier.problems) and same_settings(earlier, launch)
+
+
+def same_settings(first: Launch, second: Launch) -> bool:
+    """As far as both say."""
+    return all(
+        second.arguments.get(name, value) == value
+        for name, value in first.arguments.items()
         if _TELL_LAUNCHES_APART.fullmatch(name)
     )

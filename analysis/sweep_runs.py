@@ -1,0 +1,136 @@
+"""Runs from a sweep folder: the plan, with what its attempts logged."""
+
+import dataclasses
+import math
+import shlex
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from megasweep.analysis.log_runs import LoadedRun
+from megasweep.analysis.logged_settings import logged_layout
+from megasweep.analysis.logs.arguments import Arguments
+from megasweep.analysis.logs.launch import Launch
+from megasweep.analysis.logs.tail import tail
+from megasweep.analysis.outcomes import judge
+from megasweep.analysis.peaks import peak_of
+from megasweep.analysis.reading import Reading
+from megasweep.sweeps.attempts import Attempt, Status, attempts_in
+from megasweep.sweeps.folder import Manifest, State, SweepFolder
+from megasweep.sweeps.records import Run
+from megasweep.sweeps.states import survey
+
+_PRINTED_AS = {"fp8_format": "fp8", "fp4_format": "fp4"}
+_NEEDS_NO_EVIDENCE = (Status.PENDING, Status.RUNNING, Status.COMPLETED, Status.CANCELLED)
+_LAST_LINES, _LINE_WIDTH = 12, 300
+
+
+class SweepRuns:
+    """The statuses are taken first, so that a completed run never comes with half its log."""
+
+    def __init__(self, folder: SweepFolder, manifest: Manifest) -> None:
+        self._folder, self._runs = folder, manifest.runs
+        self._states = survey(folder, manifest).states
+        self._attempts = {
+            run.id: attempts_in(folder.home(run)) if self._states[run.id].attempt else []
+            for run in manifest.runs
+        }
+
+    @property
+    def logs(self) -> dict[Path, Path]:
+        """Each with its cache file."""
+        return {
+            attempt.log: self._folder.root / ".cache" / f"{run_id}-{attempt.number}.json"
+            for run_id, attempts in self._attempts.items()
+            for attempt in attempts
+        }
+
+    def loaded(self, readings: Mapping[Path, Reading]) -> Iterator[LoadedRun]:
+        for run in self._runs:
+            yield _loaded(run, self._states[run.id], _joined(self._attempts[run.id], readings))
+
+
+def _loaded(run: Run, state: State, launches: list[Launch]) -> LoadedRun:
+    record, planned, latest = state.record, Arguments.from_argv(run.argv), launches[-1]
+    arguments = Arguments({**planned.printed, **latest.arguments})
+    layout = logged_layout(arguments)
+    row = vars(run) | {
+        **{axis: layout[axis] or 1 for axis in ("vpp", "cp", "ep")},
+        "run_id": run.id,
+        "source": state.log and str(state.log),
+        "files": [str(state.log)] if state.log else [],
+        "dialect": "megatron",
+        "status": str(state.status),
+        "cause": record.cause,
+        "evidence": _evidence(state, latest),
+        "fp8_emulated": run.emulated_recipe is not None,
+        "attempts": state.attempt.number if state.attempt else 0,
+        "hosts": record.hosts,
+        "versions": record.versions,
+        "command": shlex.join(record.command or run.argv),
+        "peak_tflops": peak_of(record.versions.get("gpu")) or run.peak_tflops or peak_of(run.hardware),
+        "differs_from_plan": "; ".join(_departures(run, planned, latest)) or None,
+    }
+    return LoadedRun(row, launches, arguments)
+
+
+def _evidence(state: State, launch: Launch) -> str | None:
+    if state.status in _NEEDS_NO_EVIDENCE or not state.log:
+        return None
+    last_lines = (line[:_LINE_WIDTH] for line in tail(state.log).splitlines()[-_LAST_LINES:])
+    return judge(launch, exit_code=1).evidence or "\n".join(last_lines) or None
+
+
+def _departures(run: Run, planned: Arguments, launch: Launch) -> Iterator[str]:
+    """Megatron switches some options off without a word."""
+    logged = Arguments(launch.arguments)
+    expected = {**planned.printed, "world_size": str(run.gpus), "data_parallel_size": str(run.dp)}
+    for flag, value in expected.items():
+        name = _PRINTED_AS.get(flag, flag)
+        if name.startswith("no_") and name not in logged.printed:
+            name, value = name.removeprefix("no_"), "False"
+        if name in logged.printed and _differs(value, logged, name):
+            yield f"{name} is {logged.word(name)}, not {value}"
+
+
+def _differs(value: str, logged: Arguments, name: str) -> bool:
+    """Paths, lists and expressions are printed in forms of Megatron's own, so they are left out."""
+    if value in ("True", "False"):
+        return logged.flag(name) not in (None, value == "True")
+    if value.isidentifier():
+        is_word = logged.printed[name][:1].isalpha()
+        return is_word and value not in (logged.word(name) or "")
+    try:
+        wanted, found = float(value), logged.real(name)
+    except ValueError:
+        return False
+    return found is not None and not math.isclose(found, wanted)
+
+
+def _joined(attempts: list[Attempt], readings: Mapping[Path, Reading]) -> list[Launch]:
+    """The latest attempt, after those steps of earlier ones that its checkpoint holds."""
+    launches: list[Launch] = []
+    for attempt in reversed(attempts):
+        reading = readings[attempt.log]
+        launch = Launch() if isinstance(reading, str) else reading[-1]
+        if launches:
+            launch = _up_to(launch, launches[0].resumed_at)
+            if not launch.steps:
+                continue
+        elif not launch.steps and not launch.resumed_at and attempt.read().batch:
+            continue  # a requeued job that has not got going has replaced nothing yet
+        launches.insert(0, launch)
+        if not launch.resumed_at:
+            break
+    if not launches and attempts and not isinstance(latest := readings[attempts[-1].log], str):
+        return latest[-1:]
+    return launches or [Launch()]
+
+
+def _up_to(launch: Launch, iteration: int) -> Launch:
+    return dataclasses.replace(
+        launch,
+        steps=launch.steps.part(0, bisect_right(launch.steps["iteration"], iteration)),
+        validations=[v for v in launch.validations if (v.iteration or 0) <= iteration],
+        timers=[timer for timer in launch.timers if (timer.iteration or 0) <= iteration],
+    )

@@ -1,0 +1,77 @@
+"""Which steps stand for a run's speed, and how well their median is known."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from megasweep.analysis.logs.launch import Launch
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+_STRETCHES = 10
+_PRINTED_MS = 0.1  # Megatron's resolution
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value, with its 95% interval where there were enough steps for one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def overlaps(self, other: "Estimate") -> bool:
+        if self.low is None or self.high is None or other.low is None or other.high is None:
+            return self.value == other.value
+        return self.low <= other.high and other.low <= self.high
+
+    def into(self, amount: float) -> "Estimate":
+        """`amount` divided by this."""
+        if not (self.low and self.high):
+            return Estimate(amount / self.value)
+        return Estimate(amount / self.value, amount / self.high, amount / self.low)
+
+
+def column(launch: Launch, name: str) -> Floats:
+    return np.frombuffer(launch.steps[name], dtype=np.float64)
+
+
+def timed_steps(launch: Launch, measure: str) -> Mask:
+    """Those with a usable `measure`, without warm-up and without steps that did other work."""
+    values, lines = column(launch, measure), len(launch.steps)
+    timed = np.isfinite(values) & (values > 0)
+    timed[: max(1, min(max(2, lines // 10), 10, lines - 1))] = False
+    if not lines:
+        return timed
+    batches = column(launch, "global_batch_size")
+    for unusual in (
+        (batches < batches[-1]) | (batches > batches[-1]),  # the batch was still ramping up
+        column(launch, "skipped_iterations") > 0,
+        _follows_a_pause(launch),
+    ):
+        if (timed & ~unusual).any():  # with a long log interval, every line may have one
+            timed &= ~unusual
+    return timed
+
+
+def _follows_a_pause(launch: Launch) -> Mask:
+    """Evaluation and saving come after a step's line, so they disturb the next line."""
+    pauses = [*launch.saved_at, *(v.iteration for v in launch.validations if v.iteration)]
+    follows = np.zeros(len(launch.steps) + 1, dtype=bool)
+    follows[np.searchsorted(column(launch, "iteration"), pauses, side="right")] = True
+    return follows[:-1]
+
+
+def median_of(values: Floats, resolution: float = _PRINTED_MS) -> Estimate:
+    """Neighbouring steps are alike, so the interval comes from whole stretches of the run."""
+    median = float(np.median(values))
+    if len(values) < 2:
+        return Estimate(median)
+    stretches = [np.median(part) for part in np.array_split(values, min(_STRETCHES, len(values)))]
+    error = float(np.std(stretches, ddof=1)) / math.sqrt(len(stretches))
+    reach = max(float(stdtrit(len(stretches) - 1, 0.975)) * error, resolution / 2)
+    return Estimate(median, max(median - reach, 0), median + reach)
