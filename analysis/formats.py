@@ -7,5 +7,13 @@ def number(value: Any, spec: str = ",.0f") -> str:
     return "" if value is None or value != value else format(value, spec)
 
 
+def plain(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "; ".join(map(plain, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None or value != value else str(value)
+
+
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -14,6 +14,7 @@ from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.measurements import Row
 from megasweep.analysis.outcomes import is_training, judge
 from megasweep.analysis.peaks import peak_of
+from megasweep.sweeps.files import printable
 from megasweep.sweeps.records import digest
 
 _TE_FOLDER = re.compile(r"(\w+?)_dp(\d{1,6})_tp(\d{1,6})_pp(\d{1,6})_sp(\d{1,6})")
@@ -66,8 +67,7 @@ def names_for(paths: list[Path]) -> dict[Path, str]:
     if not paths:
         return {}
     root = os.path.commonpath([path.parent for path in paths])
-    # A file's name need not be UTF-8.
-    full = {p: os.fsencode(p.relative_to(root)).decode(errors="backslashreplace") for p in paths}
+    full = {path: printable(str(path.relative_to(root))) for path in paths}
     short = {path: _LOG_SUFFIX.sub("", name, count=1) for path, name in full.items()}
     uses = Counter(short.values())
     return {p: short[p] if short[p] and uses[short[p]] == 1 else full[p] for p in paths}

@@ -29,6 +29,12 @@ class Estimate:
             return self.value == other.value
         return self.low <= other.high and other.low <= self.high
 
+    def ratio_to(self, other: "Estimate") -> "Estimate":
+        """From the intervals' ends, so that it spans 1 exactly when they overlap."""
+        if self.low is None or self.high is None or not (other.low and other.high):
+            return Estimate(self.value / other.value)
+        return Estimate(self.value / other.value, self.low / other.high, self.high / other.low)
+
     def into(self, amount: float) -> "Estimate":
         """`amount` divided by this."""
         if not (self.low and self.high):

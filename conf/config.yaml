@@ -76,7 +76,7 @@ hardware:
   device: cuda
   compute_capability: null
   memory_gb: null
-  peak_tflops: null  # dense bf16, which MFU is measured against
+  peak_tflops: null # dense bf16, which MFU is measured against
   gpu_name: null # a regular expression that recognises this GPU in nvidia-smi's output
 
 launcher:

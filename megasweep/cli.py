@@ -17,7 +17,7 @@ _COMMANDS = {
     "logs": "Print or follow a run's log",
     "cancel": "Cancel a sweep, or some of its runs",
     "doctor": "Check a cluster or this machine before spending hours on it",
-    "report": "Turn sweep folders or Megatron-LM logs into one HTML file",
+    "report": "Turn sweep folders or any training logs into one HTML file, or into tables",
     "data": "Tokenize text or JSONL into Megatron's .bin/.idx format",
 }
 _EXIT_USAGE = 2

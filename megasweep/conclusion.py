@@ -10,12 +10,12 @@ from megasweep.terminal import print_table, say
 
 def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
     """Returns the exit code: 1 unless all of `runs` have completed."""
-    from megasweep.analysis.comparison import compare  # pandas and matplotlib take a second
+    from megasweep.analysis.findings import examine  # pandas and matplotlib take a second
     from megasweep.analysis.frames import load
     from megasweep.analysis.report import write_report
 
-    results = load(folder.root)
-    by_id = {run.row["run_id"]: run for group in compare(results) for run in group.runs}
+    findings = examine(load(folder.root, progress=True))
+    by_id = {run.row["run_id"]: run for run in findings.runs}
     ours = [by_id[run.id] for run in runs]
     on_cpu = any(run.device == "cpu" for run in runs)
     say("")
@@ -45,6 +45,8 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
         say(f"\n{row['name']}: {row['status']}: {row['cause'] or 'not started'}")
         if row["source"]:
             say(f"  log: {row['source']}")
-    write_report(results, folder.report_path, folder.root.name)
+    for row in (run.row for run in ours if run.row["differs_from_plan"]):
+        say(f"\n{row['name']} did not run as planned: {row['differs_from_plan']}")
+    write_report(findings, folder.report_path, folder.root.name)
     say(f"\nReport: {folder.report_path}")
     return 1 if failed else 0

@@ -11,14 +11,13 @@ from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.logs.tail import read_tail
 from megasweep.conclusion import conclude
 from megasweep.sweeps.attempts import Status
-from megasweep.sweeps.errors import UsageError, choices
 from megasweep.sweeps.folder import State, SweepFolder
+from megasweep.sweeps.naming import find_by_name
 from megasweep.sweeps.records import Run
 from megasweep.sweeps.states import Survey, survey
 from megasweep.terminal import say
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
-_MOST_CHOICES = 12
 
 
 def status_row(run: Run, state: State) -> dict[str, Any]:
@@ -84,13 +83,4 @@ def wait_for(folder: SweepFolder, runs: Sequence[Run]) -> int:
 
 
 def find_run(runs: Sequence[Run], given: str) -> Run:
-    """By its name, or by the start of its id or name."""
-    matches = [run for run in runs if run.name == given]
-    matches = matches or [
-        run for run in runs if run.id.startswith(given) or run.name.startswith(given)
-    ]
-    if len(matches) == 1:
-        return matches[0]
-    problem = f"{len(matches)} runs start with" if matches else "No run is called"
-    names = [run.name for run in (matches or runs)[:_MOST_CHOICES]]
-    raise UsageError(f"{problem} {given!r}. {choices(given, names)}")
+    return runs[find_by_name([(run.id, run.name) for run in runs], given)]

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
+from megasweep.sweeps.files import printable
+
 _UNWRAPPED = 10_000
 
 
@@ -16,7 +18,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(text: str) -> None:
-    print(text.encode(errors="backslashreplace").decode(), flush=True)
+    print(printable(text), flush=True)
 
 
 def print_json(content: object) -> None:

@@ -11,11 +11,16 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
 
 
-def write_atomically(path: Path, text: str) -> None:
+def printable(text: str) -> str:
+    """A path need not be valid UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(content if isinstance(content, bytes) else printable(content).encode())
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from megasweep.sweeps.errors import UsageError, choices
 from megasweep.sweeps.records import Rejected, Run
 
 _LONGEST_VALUE = 24
+_MOST_CHOICES = 12
 
 
 def layout_name(dp: object, tp: object, pp: object, sp: object) -> str:
@@ -29,6 +31,19 @@ def variant_name(dtype: object, impl: object, fp8: object, emulated: object) -> 
 def rejected_name(point: Rejected) -> str:
     layout = layout_name(point.dp or "?", point.tp, point.pp, point.sp)
     return f"{point.model}_{layout}_{variant_name(point.dtype, point.impl, point.fp8, False)}"
+
+
+def find_by_name(ids_and_names: Sequence[tuple[str, str]], given: str) -> int:
+    """The position of a run, by its name, or by the start of its id or name."""
+    matches = [n for n, (_, name) in enumerate(ids_and_names) if name == given]
+    matches = matches or [
+        n for n, both in enumerate(ids_and_names) if any(text.startswith(given) for text in both)
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    problem = f"{len(matches)} runs start with" if matches else "No run is called"
+    names = [ids_and_names[n][1] for n in (matches or range(len(ids_and_names)))[:_MOST_CHOICES]]
+    raise UsageError(f"{problem} {given!r}. {choices(given, names)}")
 
 
 def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:

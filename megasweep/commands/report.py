@@ -1,44 +1,102 @@
 """`megasweep report`."""
 
 import argparse
+from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from megasweep.sweeps.errors import UsageError
+from megasweep.analysis.formats import count
+from megasweep.sweeps.errors import UsageError, choices, either
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.terminal import say
 
+if TYPE_CHECKING:
+    from megasweep.analysis.frames import Results
 
-def main(arguments: list[str]) -> int:
+_PAGES = (".html", ".htm")
+_EXPORTS = (".csv", ".parquet", ".json", ".md")
+_MOST_SKIPPED = 5
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="megasweep report", description="Write one offline HTML report."
+        prog="megasweep report", description="Write one offline HTML report, or its tables."
     )
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        type=Path,
-        metavar="PATH",
-        help="a sweep folder, a log or a folder of logs",
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a sweep folder, a log or a folder of logs")
+    add(
         "-o",
         "--output",
-        type=Path,
         metavar="FILE",
-        help="default: report.html, in the sweep's folder if there is just one, or else here",
+        help=f"a {either([_PAGES[0], *_EXPORTS])} file "
+        "(default: report.html, in the sweep's folder if there is just one, or else here)",
     )
-    args = parser.parse_intermixed_args(arguments)
-    from megasweep.analysis.frames import load  # after parsing, so that --help is quick
-    from megasweep.analysis.report import write_report
+    add("--table", metavar="NAME", help="the table to export, such as runs, fp8 or steps")
+    add("--baseline", metavar="RUN", help="the run that speed-ups are over (default: the simplest)")
+    add("--hardware", metavar="NAME", help="the GPU of logs that do not name theirs, such as h100")
+    add("--peak-tflops", type=float, metavar="N", help="one GPU's dense bf16 peak, for MFU")
+    return parser
 
-    paths = [user_path(path) for path in args.paths]
-    sweep = SweepFolder(paths[0])
-    default = sweep.report_path if len(paths) == 1 and sweep.exists() else Path("report.html")
-    output = user_path(args.output or default)
-    results = load(*paths)
-    if output.exists() and output.suffix not in (".html", ".htm"):
-        raise UsageError(f"-o {output} exists, and is no HTML file. Name one that ends in .html.")
+
+def main(arguments: list[str]) -> int:
+    args = _parser().parse_intermixed_args(arguments)
+    from megasweep.analysis.findings import examine  # after parsing, so that --help is quick
+    from megasweep.analysis.frames import load
+
+    paths = list(map(user_path, args.paths))
+    output = _output(args.output, paths)
+    _check_table(args.table, output)
+    results = load(*paths, hardware=args.hardware, peak_tflops=args.peak_tflops, progress=True)
+    _keep_inputs(output, results)
+    findings = examine(results, args.baseline)
     output.parent.mkdir(parents=True, exist_ok=True)
-    write_report(results, output, paths[0].resolve().name if len(paths) == 1 else "Training runs")
+    if output.suffix.lower() in _PAGES:
+        from megasweep.analysis.report import write_report
+
+        write_report(findings, output, paths[0].name if len(paths) == 1 else "Training runs")
+    else:
+        from megasweep.analysis.exports import export
+
+        export(findings, output, args.table)
+    _summarise(results, args.hardware)
     say(f"Report: {output}")
     return 0
+
+
+def _output(given: str | None, paths: list[Path]) -> Path:
+    sweep = SweepFolder(paths[0])
+    default = sweep.report_path if len(paths) == 1 and sweep.exists() else "report.html"
+    output = user_path(given or default)
+    if output.suffix.lower() not in (*_PAGES, *_EXPORTS) or output.is_dir():
+        raise UsageError(f"-o {output} must name a {either([_PAGES[0], *_EXPORTS])} file.")
+    return output
+
+
+def _check_table(table: str | None, output: Path) -> None:
+    from megasweep.analysis.tables import TABLES
+
+    if table and table not in TABLES:
+        raise UsageError(f"Unknown table {table!r}. {choices(table, TABLES)}")
+    if table and output.suffix.lower() in _PAGES:
+        raise UsageError(f"--table exports one table. Add -o {table}.csv, or another format.")
+
+
+def _keep_inputs(output: Path, results: "Results") -> None:
+    """Golden values are JSON, as a sweep's records are, and a log may be Markdown."""
+    inputs = (Path(file) for files in results.runs["files"] for file in files)
+    is_record = output.name in ("sweep.json", "attempt.json", "batch.json")
+    if output.exists() and (is_record or any(f.exists() and f.samefile(output) for f in inputs)):
+        raise UsageError(f"-o {output} would overwrite a log or a sweep's record. Choose another.")
+
+
+def _summarise(results: "Results", hardware: str | None) -> None:
+    runs, skipped = results.runs, results.skipped
+    statuses = ", ".join(f"{n} {status}" for status, n in Counter(runs["status"]).most_common())
+    say(f"{count(len(runs), 'run')}: {statuses}.")
+    for path, reason in skipped.head(_MOST_SKIPPED).itertuples(index=False):
+        say(f"Skipped {path}: {reason}.")
+    if len(skipped) > _MOST_SKIPPED:
+        say(f"Skipped {count(len(skipped) - _MOST_SKIPPED, 'more file')}; the report lists them.")
+    if hardware and runs.loc[runs["hardware"] == hardware, "peak_tflops"].isna().any():
+        say(f"The peak of {hardware} is not known, so MFU is empty. Give it with --peak-tflops.")

@@ -1,0 +1,60 @@
+"""All that the comparisons find, for the report and the exported tables."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.comparison import Group, compare
+from megasweep.analysis.frames import Results
+from megasweep.analysis.ranking import Contest, Standing, contests_in
+from megasweep.analysis.scaling import Series, scaling_series
+from megasweep.analysis.twins import Twins, twins_in
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.naming import find_by_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    results: Results
+    groups: list[Group]
+    contests: list[Contest]
+    twins: list[Twins]
+    scaling: list[Series]
+    baseline: ComparedRun | None
+
+    @cached_property
+    def standings(self) -> dict[ComparedRun, Standing]:
+        return {s.run: s for contest in self.contests for s in contest.standings}
+
+    @cached_property
+    def runs(self) -> list[ComparedRun]:
+        """By group and number of GPUs, the fastest first."""
+        return [
+            run
+            for contest in self.contests
+            for run in dict.fromkeys([*(s.run for s in contest.standings), *contest.runs])
+        ]
+
+
+def examine(results: Results, baseline: str | None = None) -> Findings:
+    groups = compare(results)
+    chosen = None if baseline is None else _baseline(groups, baseline)
+    return Findings(
+        results=results,
+        groups=groups,
+        contests=[contest for group in groups for contest in contests_in(group, chosen)],
+        twins=[twins for group in groups for twins in twins_in(group)],
+        scaling=scaling_series(groups),
+        baseline=chosen,
+    )
+
+
+def _baseline(groups: list[Group], given: str) -> ComparedRun:
+    runs = [run for group in groups for run in group.runs]
+    run = runs[find_by_name([(run.row["run_id"], run.name) for run in runs], given)]
+    if not run.pace:
+        raise UsageError(
+            f"{run.name} ({run.row['status']}) has no step time to rank, so it cannot be the "
+            "baseline. Choose a run that completed."
+        )
+    return run

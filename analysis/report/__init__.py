@@ -1,0 +1,59 @@
+"""One HTML file that needs no network."""
+
+import base64
+import hashlib
+from collections import Counter
+from pathlib import Path
+
+import jinja2
+
+from megasweep import __version__
+from megasweep.analysis.compared_run import STOPPED_FROM_OUTSIDE
+from megasweep.analysis.comparison import grouped
+from megasweep.analysis.findings import Findings
+from megasweep.analysis.formats import count, number, plain
+from megasweep.analysis.report.loss_figures import MOST_LONE_CURVES, lone_curves
+from megasweep.analysis.report.sections import sections_for
+from megasweep.analysis.report.speed_figures import scaling_figure
+from megasweep.analysis.run_table import columns_for
+from megasweep.analysis.tables import run_rows
+from megasweep.sweeps.files import write_atomically
+from megasweep.sweeps.naming import rejected_name
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_NOT_FAILED = ("completed", "pending", "running", "skipped")
+
+
+def write_report(findings: Findings, path: Path, title: str) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=number, count=count, plain=plain, rejected_name=rejected_name)
+    runs, rows = findings.runs, run_rows(findings)
+    script = (_TEMPLATES / "table.js").read_text()
+    unfinished = (run for run in runs if run.row["status"] not in _NOT_FAILED)
+    failed = sorted(unfinished, key=lambda run: run.row["status"] in STOPPED_FROM_OUTSIDE)
+    alone = (group.runs[0] for group in findings.groups if len(group.runs) == 1 < len(runs))
+    loners = [run for run in alone if not run.losses.empty]
+    page = environment.get_template("page.html.j2").render(
+        title=title,
+        version=__version__,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        findings=findings,
+        rows=rows,
+        columns=columns_for(rows),
+        statuses=Counter(row["status"] for row in rows),
+        failures=grouped(failed, lambda run: run.row["status"]),
+        peaks=sorted({(r["hardware"] or "", r["peak_tflops"]) for r in rows if r["mfu"]}),
+        sections=sections_for(findings),
+        scaling_figure=scaling_figure(findings.scaling),
+        loners=loners,
+        most_lone_curves=MOST_LONE_CURVES,
+        lone_curves=lone_curves(loners),
+    )
+    write_atomically(path, page)

@@ -1,0 +1,66 @@
+"""The table of runs as people read it: the figures that are known, and the settings that vary."""
+
+from dataclasses import dataclass
+
+from megasweep.analysis.formats import number, plain
+from megasweep.analysis.measurements import Row
+
+_AXES = ("gpus", "dp", "tp", "pp", "sp", "vpp", "cp", "ep", "dtype", "fp8", "impl")
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    spec: str | None = None  # None for text
+
+    def text(self, row: Row) -> str:
+        value = row.get(self.key)
+        if value is None:
+            return ""
+        return (number(value, self.spec) if self.spec else plain(value)) + _mark(self.key, row)
+
+
+_FIGURES = (
+    Column("rank", "Rank", "d"),
+    Column("step_ms_median", "Step (ms)", ",.1f"),
+    Column("speedup", "Speed-up", ".2f"),
+    Column("tokens_per_s_per_gpu", "Tokens/s/GPU", ",.0f"),
+    Column("tflops_per_gpu", "TFLOP/s/GPU", ".3g"),
+    Column("mfu", "MFU", ".1%"),
+    Column("peak_memory_mb", "Peak memory (MiB)", ",.0f"),
+    Column("final_loss", "Final loss", ".5f"),
+    Column("val_loss", "Validation loss", ".5f"),
+    Column("largest_loss_gap", "Largest loss gap", ".1e"),
+    Column("last_iteration", "Last step", "d"),
+)
+
+
+def _mark(key: str, row: Row) -> str:
+    if key == "step_ms_median" and row["step_ms_high"]:
+        return f" ± {row['step_ms_high'] - row[key]:,.1f}"
+    if key == "rank" and row["tied"]:
+        return " (tie)"
+    if key == "peak_memory_mb" and row["peak_memory_is_early"]:
+        return " or more"
+    return " (emulated)" if key == "fp8" and row["fp8_emulated"] else ""
+
+
+def columns_for(rows: list[Row]) -> list[Column]:
+    def varies(key: str) -> bool:
+        return any(row.get(key) != rows[0].get(key) for row in rows)
+
+    def setting(key: str) -> Column:
+        is_whole = all(type(row.get(key)) in (int, type(None)) for row in rows)
+        return Column(key, key, "d" if is_whole else None)
+
+    keys = dict.fromkeys(key for row in rows for key in row)
+    others = ["model", "hardware", "image", "parity", *(key for key in keys if "." in key)]
+    return [
+        Column("name", "Run"),
+        Column("status", "Status"),
+        *[Column("group", "Group", "d")] * varies("group"),
+        *map(setting, filter(varies, _AXES)),
+        *(column for column in _FIGURES if any(row[column.key] is not None for row in rows)),
+        *map(setting, filter(varies, others)),
+    ]

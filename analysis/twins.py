@@ -1,0 +1,42 @@
+"""Each FP8 run beside the run that differs from it in nothing else."""
+
+from dataclasses import dataclass
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.comparison import Group, fingerprint
+from megasweep.analysis.ranking import speedup
+from megasweep.analysis.timing import Estimate
+
+
+@dataclass(frozen=True)
+class Twins:
+    fp8: ComparedRun
+    plain: ComparedRun
+
+    @property
+    def speedup(self) -> Estimate | None:
+        return speedup(self.fp8, over=self.plain)
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.fp8.pace and self.plain.pace and self.fp8.pace.overlaps(self.plain.pace))
+
+    @property
+    def memory_ratio(self) -> float | None:
+        """A peak that was read early cannot be set against one that was not."""
+        fp8, plain = self.fp8.row, self.plain.row
+        if fp8["peak_memory_is_early"] != plain["peak_memory_is_early"]:
+            return None
+        return fp8["peak_memory_mb"] and fp8["peak_memory_mb"] / plain["peak_memory_mb"]
+
+
+def twins_in(group: Group) -> list[Twins]:
+    soundest_last = sorted(group.runs, key=lambda run: (run.is_sound, run.completed))
+    plain = {_all_but_fp8(run): run for run in soundest_last if run.row["fp8"] == "none"}
+    pairs = ((run, plain.get(_all_but_fp8(run))) for run in group.runs if run.uses_fp8)
+    return [Twins(run, twin) for run, twin in pairs if twin and (run.pace or twin.pace)]
+
+
+def _all_but_fp8(run: ComparedRun) -> tuple[object, ...]:
+    settings = {k: v for k, v in run.settings.items() if "fp8" not in k and "fp4" not in k}
+    return run.layout, run.row["gpus"], run.row["dtype"], run.row["impl"], fingerprint(settings)
