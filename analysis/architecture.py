@@ -86,7 +86,9 @@ def flops_per_token(arguments: Arguments) -> float | None:
     model = architecture(arguments)
     vocabulary = arguments.size("padded_vocab_size", "vocab_size")
     sequence = arguments.size("seq_length")
-    has_other_layers = any(arguments.word(name) not in (None, "False", "0") for name in _OTHER_LAYERS)
+    has_other_layers = any(
+        arguments.word(name) not in (None, "False", "0") for name in _OTHER_LAYERS
+    )
     if not (model and vocabulary and sequence) or has_other_layers:
         return None
     attention, feed_forward = _attention(model, arguments, sequence), _feed_forward_width(model)

@@ -51,7 +51,9 @@ class ComparedRun:
     @cached_property
     def variant(self) -> str:
         row = self.row
-        name = variant_name(row["dtype"] or "?", row["impl"] or "?", row["fp8"], row["fp8_emulated"])
+        name = variant_name(
+            row["dtype"] or "?", row["impl"] or "?", row["fp8"], row["fp8_emulated"]
+        )
         return name.replace("_?", "").replace("?", "unknown precision")
 
     @property

@@ -103,7 +103,9 @@ def compare(results: Results) -> list[Group]:
     described = [group for group in groups if group.is_described]
     for group in described:
         others = (other for other in described[:_NEIGHBOURS] if other is not group)
-        group.nearest = min(others, key=lambda o: len(_differences(group.work, o.work)), default=None)
+        group.nearest = min(
+            others, key=lambda o: len(_differences(group.work, o.work)), default=None
+        )
     for group in groups:
         for same_training in grouped(group.runs, _training).values():
             _choose_reference(same_training)

@@ -55,7 +55,9 @@ def _typed(frame: pd.DataFrame, clean: Callable[[str], str]) -> pd.DataFrame:
 def _values(column: "pd.Series[Any]") -> list[Any]:
     """With None for what is unknown, and for infinities, which JSON does not have."""
     unknown = (v is pd.NA or (isinstance(v, float) and not math.isfinite(v)) for v in column)
-    return [None if is_unknown else v for v, is_unknown in zip(column.tolist(), unknown, strict=True)]
+    return [
+        None if is_unknown else v for v, is_unknown in zip(column.tolist(), unknown, strict=True)
+    ]
 
 
 def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:

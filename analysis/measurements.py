@@ -26,7 +26,9 @@ def measure(row: Row, launches: list[Launch], arguments: Arguments) -> Measured:
     has_times = any("step_ms" in launch.steps.columns for launch in launches)
     name = "step_ms" if has_times else _TOKEN_RATE  # torchtitan prints only the rate
     timed = [timed_steps(launch, name) for launch in launches]
-    values = np.concatenate([column(x, name)[kept] for x, kept in zip(launches, timed, strict=True)])
+    values = np.concatenate(
+        [column(x, name)[kept] for x, kept in zip(launches, timed, strict=True)]
+    )
     figures = _losses(launches) | _memory(launches) | {"timed_steps": len(values)}
     if len(values) and has_times:
         time = median_of(values)

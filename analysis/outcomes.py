@@ -109,7 +109,9 @@ def _failure(launch: Launch) -> Outcome | None:
     own = [p for p in problems if not _FROM_LAUNCHER.search(p.message)]
     for problem in before_the_end:
         if problem in own and not _COMMUNICATION.search(problem.message):
-            return _because(Status.BAD_ARGS if _refuses(problem, launch) else Status.FAILED, problem)
+            return _because(
+                Status.BAD_ARGS if _refuses(problem, launch) else Status.FAILED, problem
+            )
     if problem := _first(_KILLED, before_the_end):
         return _because(Status.FAILED, problem)
     if not problems:

@@ -71,7 +71,9 @@ def _read(task: _Task) -> tuple[Path, Reading]:
     try:
         if ".json" in task.log.suffixes[-2:]:
             golden = read_golden(task.log)
-            return task.log, [golden] if golden else "it is not one of Megatron's golden-value files"
+            return task.log, [
+                golden
+            ] if golden else "it is not one of Megatron's golden-value files"
         launches = read_log(task.log)
     except OSError as error:
         return task.log, unreadable(error)

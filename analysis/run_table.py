@@ -24,9 +24,10 @@ class Column:
 _FIGURES = (
     Column("rank", "Rank", "d"),
     Column("step_ms_median", "Step (ms)", ",.1f"),
-    Column("speedup", "Speed-up", ".2f"),
+    Column("step_ms_low", "95% interval", ",.1f"),
+    Column("speedup", "Speed\N{NON-BREAKING HYPHEN}up", ".2f"),
     Column("tokens_per_s_per_gpu", "Tokens/s/GPU", ",.0f"),
-    Column("tflops_per_gpu", "TFLOP/s/GPU", ".3g"),
+    Column("tflops_per_gpu", "TFLOP/s/GPU", ",.1f"),
     Column("mfu", "MFU", ".1%"),
     Column("peak_memory_mb", "Peak memory (MiB)", ",.0f"),
     Column("final_loss", "Final loss", ".5f"),
@@ -37,8 +38,8 @@ _FIGURES = (
 
 
 def _mark(key: str, row: Row) -> str:
-    if key == "step_ms_median" and row["step_ms_high"]:
-        return f" ± {row['step_ms_high'] - row[key]:,.1f}"
+    if key == "step_ms_low":
+        return f" to {row['step_ms_high']:,.1f}"
     if key == "rank" and row["tied"]:
         return " (tie)"
     if key == "peak_memory_mb" and row["peak_memory_is_early"]:

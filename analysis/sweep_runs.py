@@ -68,7 +68,9 @@ def _loaded(run: Run, state: State, launches: list[Launch]) -> LoadedRun:
         "hosts": record.hosts,
         "versions": record.versions,
         "command": shlex.join(record.command or run.argv),
-        "peak_tflops": peak_of(record.versions.get("gpu")) or run.peak_tflops or peak_of(run.hardware),
+        "peak_tflops": peak_of(record.versions.get("gpu"))
+        or run.peak_tflops
+        or peak_of(run.hardware),
         "differs_from_plan": "; ".join(_departures(run, planned, latest)) or None,
     }
     return LoadedRun(row, launches, arguments)

@@ -40,6 +40,8 @@ def run_rows(findings: Findings) -> list[Row]:
 
 
 def _standing(standing: Standing | None) -> Row:
+    if standing and not standing.baseline:  # alone, it is neither first nor last
+        standing = None
     return {
         "rank": standing and standing.rank,
         "tied": standing and standing.tied,

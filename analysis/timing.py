@@ -12,7 +12,9 @@ from megasweep.analysis.logs.launch import Launch
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
-_STRETCHES = 10
+# The median lies between the second and eighth of 9 samples 96% of the time, and within the
+# range of 6 samples 97% of the time, whatever their distribution.
+_STRETCHES, _FEWEST_FOR_A_RANGE = 9, 6
 _PRINTED_MS = 0.1  # Megatron's resolution
 
 
@@ -77,7 +79,14 @@ def median_of(values: Floats, resolution: float = _PRINTED_MS) -> Estimate:
     median = float(np.median(values))
     if len(values) < 2:
         return Estimate(median)
-    stretches = [np.median(part) for part in np.array_split(values, min(_STRETCHES, len(values)))]
-    error = float(np.std(stretches, ddof=1)) / math.sqrt(len(stretches))
-    reach = max(float(stdtrit(len(stretches) - 1, 0.975)) * error, resolution / 2)
-    return Estimate(median, max(median - reach, 0), median + reach)
+    if len(values) >= _STRETCHES:
+        medians = sorted(float(np.median(part)) for part in np.array_split(values, _STRETCHES))
+        low, high = medians[1], medians[-2]
+    elif len(values) >= _FEWEST_FOR_A_RANGE:
+        low, high = float(values.min()), float(values.max())
+    else:
+        error = float(values.std(ddof=1)) / math.sqrt(len(values))
+        reach = float(stdtrit(len(values) - 1, 0.975)) * error
+        low, high = median - reach, median + reach
+    rounding = resolution / 2
+    return Estimate(median, max(min(low, median - rounding), 0), max(high, median + rounding))

@@ -25,9 +25,9 @@ class Twins:
     def memory_ratio(self) -> float | None:
         """A peak that was read early cannot be set against one that was not."""
         fp8, plain = self.fp8.row, self.plain.row
-        if fp8["peak_memory_is_early"] != plain["peak_memory_is_early"]:
-            return None
-        return fp8["peak_memory_mb"] and fp8["peak_memory_mb"] / plain["peak_memory_mb"]
+        peaks = fp8["peak_memory_mb"], plain["peak_memory_mb"]
+        alike = fp8["peak_memory_is_early"] == plain["peak_memory_is_early"]
+        return float(peaks[0] / peaks[1]) if alike and all(peaks) else None
 
 
 def twins_in(group: Group) -> list[Twins]:

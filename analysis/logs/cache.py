@@ -62,4 +62,5 @@ def _frozen(launch: Launch) -> dict[str, Any]:
 def _thawed(fields: dict[str, Any]) -> Launch:
     columns = {name: array("d", base64.b64decode(text)) for name, text in fields["steps"].items()}
     records = {name: [kind(*values) for values in fields[name]] for name, kind in _RECORDS.items()}
-    return Launch(**fields | records | {"steps": Steps(columns)})
+    fields |= records | {"steps": Steps(columns)}
+    return Launch(**fields)

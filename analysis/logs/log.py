@@ -103,7 +103,7 @@ class Log:
         if len(self.launch.steps) < 2:
             return 0
         with memoryview(block["iteration"]) as view:
-            earlier = itertools.chain([self.launch.last_iteration], view[start:stop])
+            earlier = itertools.chain([self.launch.last_iteration or 0], view[start:stop])
             falls = map(operator.ge, earlier, view[start:stop])
             count = next(itertools.compress(itertools.count(), falls), stop - start)
         if count:

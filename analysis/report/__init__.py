@@ -29,7 +29,6 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(number=number, count=count, plain=plain, rejected_name=rejected_name)

@@ -58,7 +58,7 @@ def loss_figure(group: Group) -> str | None:
             keys["range of all runs; lines stray most"] = Patch(**_BAND)
         figure.legend(keys.values(), keys, loc="outside upper left", ncols=columns)
 
-    return drawn(11, 0.4 + 0.2 * math.ceil(len(look_of) / columns) + 2.2 * len(variants), draw)
+    return drawn(0.4 + 0.2 * math.ceil(len(look_of) / columns) + 2.2 * len(variants), draw)
 
 
 def lone_curves(runs: list[ComparedRun]) -> str | None:
@@ -77,7 +77,7 @@ def lone_curves(runs: list[ComparedRun]) -> str | None:
             axes.yaxis.set_major_locator(MaxNLocator(4))
             _line(axes, run.losses, Look(COLOURS[0], "-", "o"))
 
-    return drawn(11, max(2.6, 1.7 * rows), draw)
+    return drawn(max(2.6, 1.7 * rows), draw)
 
 
 def _label(run: ComparedRun) -> str:

@@ -33,7 +33,11 @@ def sections_for(findings: Findings) -> list[Section]:
             spread_figure=spread_figure(contests[group]),
             loss_figure=loss_figure(group),
             layouts=grouped(
-                (run for run in simplest_first(group.runs) if run.row["last_iteration"] is not None),
+                (
+                    run
+                    for run in simplest_first(group.runs)
+                    if run.row["last_iteration"] is not None
+                ),
                 lambda run: run.layout,
             ),
         )

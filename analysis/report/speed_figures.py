@@ -29,18 +29,18 @@ def memory_figure(group: Group) -> str | None:
         axes = figure.add_subplot(xlabel="peak memory (GiB)", ylabel="tokens/s/GPU")
         for (name, runs), look in zip(variants.items(), looks(variants).values(), strict=True):
             memory, rate = zip(*(points[run] for run in runs), strict=True)
-            style = {"color": look.colour, "marker": look.marker, "label": shortened(name)}
-            axes.plot(memory, rate, linestyle="", markersize=6 - 3 * (len(points) > 100), **style)
+            size = 3 if len(points) > 100 else 6
+            axes.plot(memory, rate, look.marker, color=look.colour, ms=size, label=shortened(name))
         front = _unbeaten(points)
         axes.plot(*zip(*map(points.__getitem__, front), strict=True), color=MUTED, linewidth=0.8)
         axes.margins(0.12)
         for run in _spaced_out(front, points, least_rise=np.ptp(axes.get_ylim()) / 16):
             is_left = points[run][0] < np.mean(axes.get_xlim())
-            place = {"xytext": (0, 6), "textcoords": "offset points", "fontsize": 8}
-            axes.annotate(label(run), points[run], ha="left" if is_left else "right", **place)
+            side = "left" if is_left else "right"
+            axes.annotate(label(run), points[run], (0, 6), textcoords="offset points", ha=side)
         figure.legend(loc="outside upper left", ncols=4)
 
-    return drawn(11, 3.6, draw)
+    return drawn(3.6, draw)
 
 
 def _unbeaten(points: dict[ComparedRun, tuple[float, float]]) -> list[ComparedRun]:
@@ -76,8 +76,7 @@ def spread_figure(contests: list[Contest]) -> str | None:
     def draw(figure: Figure) -> None:
         axes = figure.add_subplot(xlabel="step time (ms)")
         axes.hlines(rows, least, np.minimum(most, edge), MUTED, linewidth=0.8, label="min to max")
-        quartiles = {"linewidth": 6, "label": "middle half"}
-        axes.hlines(rows, lower, np.minimum(upper, edge), COLOURS[5], **quartiles)
+        axes.hlines(rows, lower, np.minimum(upper, edge), COLOURS[5], lw=6, label="middle half")
         axes.plot(median, rows, "|", color="#000000", markersize=9, label="median")
         axes.plot(p99[p99 <= edge], rows[p99 <= edge], "x", color=COLOURS[4], label="p99")
         for row in rows[most > edge]:
@@ -86,7 +85,7 @@ def spread_figure(contests: list[Contest]) -> str | None:
         axes.set_ylim(len(runs) - 0.5, -0.5)
         figure.legend(loc="outside upper right", ncols=4)
 
-    return drawn(11, 1 + 0.2 * len(runs), draw)
+    return drawn(1 + 0.2 * len(runs), draw)
 
 
 def scaling_figure(scaling: list[Series]) -> str | None:
@@ -101,12 +100,11 @@ def scaling_figure(scaling: list[Series]) -> str | None:
         axes.axhline(1, color=MUTED, linewidth=0.8)
         for series, (name, look) in zip(shown, looks(names).items(), strict=True):
             gpus, efficiency = zip(*((p.gpus, p.efficiency) for p in series.points), strict=True)
-            style = {"color": look.colour, "linestyle": look.dash, "marker": look.marker}
-            axes.plot(gpus, efficiency, label=name, **style)
+            axes.plot(gpus, efficiency, look.marker, color=look.colour, ls=look.dash, label=name)
         axes.set_xticks(counts, map(str, counts))
         axes.set_xticks([], minor=True)
         axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         figure.legend(loc="outside right upper")
 
-    return drawn(11, 3, draw)
+    return drawn(3, draw)

@@ -20,6 +20,7 @@ _DASHES = ("-", (0, (6, 3)), (0, (4, 2, 1, 2)), (0, (3, 4)), (0, (1, 2)))
 _MARKERS = "osD^vPX*"
 _THEMED = {"#000000": "ink", "#0072b2": "accent", MUTED: "muted", _GRID: "line"}
 _LONGEST_LABEL = 44
+_WIDTH_IN = 12.5
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "megasweep",
@@ -59,12 +60,12 @@ def shortened(text: str, most: int = _LONGEST_LABEL) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
-def drawn(width: float, height: float, draw: Callable[[Figure], None]) -> str:
+def drawn(height: float, draw: Callable[[Figure], None]) -> str:
     text = io.StringIO()
     # Without the user's matplotlibrc, whose colours the page could not theme.
     with mpl.rc_context({**mpl.rcParamsDefault, **_STYLE}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # it is the browser that draws the text
-        figure = Figure(figsize=(width, height), layout="constrained")
+        figure = Figure(figsize=(_WIDTH_IN, height), layout="constrained")
         draw(figure)
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         figure.savefig(text, format="svg", transparent=True, metadata=metadata)

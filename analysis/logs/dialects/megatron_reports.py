@@ -93,6 +93,7 @@ def _timers_in_a_block(log: Log, match: Match) -> None:
         name, least, most, only, new_heading, rank, of_rank = found.groups()
         heading = new_heading or heading
         if name:
-            timers.append(Timer(iteration, name, None, least and float(least), float(most or only)))
+            least_ms = float(least) if least else None
+            timers.append(Timer(iteration, name, None, least_ms, float(most or only)))
         elif rank and heading:
             timers.append(Timer(iteration, heading, int(rank), None, float(of_rank)))
