@@ -57,10 +57,6 @@ class Group:
         return _differences(self.work, self.nearest.work) if self.nearest else {}
 
     @property
-    def references(self) -> list[ComparedRun]:
-        return [run for run in self.runs if run.is_reference]
-
-    @property
     def furthest(self) -> list[ComparedRun]:
         """For each precision and implementation, the run that strays most from its reference."""
         compared = (run for run in simplest_first(self.runs) if run.largest_gap is not None)

@@ -113,6 +113,7 @@ def _settings(launch: Launch, arguments: Arguments) -> dict[str, Any]:
         "model": {
             **{name: value for name, value in (vars(model) if model else {}).items() if value},
             "seq_length": arguments.size("seq_length"),
+            "vocab_size": arguments.size("tokenizer_size", "vocab_size"),
         },
         "train": {
             "global_batch_size": logged_batch([launch]) or arguments.size("global_batch_size"),

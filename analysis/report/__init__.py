@@ -15,6 +15,7 @@ from megasweep.analysis.formats import count, number, plain
 from megasweep.analysis.report.loss_figures import MOST_LONE_CURVES, lone_curves
 from megasweep.analysis.report.sections import sections_for
 from megasweep.analysis.report.speed_figures import scaling_figure
+from megasweep.analysis.report.svg import shortened
 from megasweep.analysis.run_table import columns_for
 from megasweep.analysis.tables import run_rows
 from megasweep.sweeps.files import write_atomically
@@ -31,7 +32,7 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         undefined=jinja2.StrictUndefined,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, count=count, plain=plain, rejected_name=rejected_name)
+    environment.filters.update(number=number, count=count, shortened=shortened, plain=plain, rejected_name=rejected_name)
     runs, rows = findings.runs, run_rows(findings)
     script = (_TEMPLATES / "table.js").read_text()
     unfinished = (run for run in runs if run.row["status"] not in _NOT_FAILED)

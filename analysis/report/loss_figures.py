@@ -49,7 +49,7 @@ def loss_figure(group: Group) -> str | None:
                 _finish_differences(row[1])
         for axes in rows[-1]:
             axes.set_xlabel("iteration")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         keys: dict[str, Any] = {
             name: Line2D([], [], color=look.colour, linestyle=look.dash)
             for name, look in look_of.items()

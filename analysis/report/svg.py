@@ -16,7 +16,7 @@ from megasweep.analysis.compared_run import ComparedRun
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
 MUTED = "#59636e"
 _GRID = "#e6e8eb"
-_DASHES = ("-", (0, (6, 3)), (0, (4, 2, 1, 2)), (0, (3, 4)), (0, (1, 2)))
+_DASHES = ("-", (0, (6, 3)), (0, (4, 2, 1, 2)), (0, (3, 4)), (0, (1, 2)), (0, (8, 2, 2, 2)))
 _MARKERS = "osD^vPX*"
 _THEMED = {"#000000": "ink", "#0072b2": "accent", MUTED: "muted", _GRID: "line"}
 _LONGEST_LABEL = 44

@@ -47,10 +47,10 @@ def _world_size(log: Log, match: Match) -> None:
             log.launch.arguments[name] = size[1]
 
 
-@rule("padded vocab (size: ", rf"\d+\) with \d+ dummy tokens \(new size: ({INTEGER})\)")
+@rule("padded vocab (size: ", rf"({INTEGER})\) with \d+ dummy tokens \(new size: ({INTEGER})\)")
 def _padded_vocabulary(log: Log, match: Match) -> None:
     if not log.launch.has_trained:
-        log.launch.arguments["padded_vocab_size"] = match[1]
+        log.launch.arguments |= {"tokenizer_size": match[1], "padded_vocab_size": match[2]}
 
 
 @rule("iteration ", AFTER_ITERATION)

@@ -4,8 +4,9 @@ import math
 import re
 
 from megasweep.analysis.logs.arguments import Arguments
+from megasweep.analysis.logs.launch import Validation
 from megasweep.analysis.logs.log import TOTAL, Log
-from megasweep.analysis.logs.rules import INTEGER, NUMBER, Match, rule
+from megasweep.analysis.logs.rules import INTEGER, NUMBER, Match, before, rule
 from megasweep.analysis.logs.step_lines import field_name
 
 _FIELD = re.compile(r" ([a-z_]{1,40}): +(\d[\d,]{0,20}(?:\.\d{1,20})?|nan|inf)(GiB|%)?")
@@ -22,6 +23,9 @@ _DTYPES = {"bfloat16": "torch.bfloat16", "float32": "torch.float32"}
 
 @rule("step: ", rf" *({INTEGER})  +loss: +({NUMBER})(  .{{0,400}}memory: .{{0,400}})\n")
 def _step(log: Log, match: Match) -> None:
+    if before(match, 9) == "validate ":
+        log.launch.validations.append(Validation(int(match[1]), "validation", float(match[2]), None))
+        return
     row = {"iteration": float(match[1]), "loss": float(match[2])}
     for name, value, unit in _FIELD.findall(match[3]):
         key = "tokens_per_s_per_gpu" if name in ("tps", "wps") else field_name(name) + _UNITS[unit]
@@ -72,6 +76,15 @@ def _batch(log: Log, match: Match) -> None:
         names = ("micro_batch_size", "global_batch_size", "seq_length", "train_iters")
         log.configure("torchtitan", dict(zip(names, match.groups() + rest.groups(), strict=True)))
         log.launch.arguments.setdefault("fp8", "None")  # it would have said so by now
+
+
+@rule(" tokens per train step, ", rf".{{0,200}} length ({INTEGER}), total steps ({INTEGER})\D")
+def _batch_in_tokens(log: Log, match: Match) -> None:
+    sequence, tokens = int(match[1]), re.search(rf"{INTEGER}$", before(match, 13))
+    found: dict[str, object] = {"seq_length": sequence, "train_iters": match[2], "fp8": "None"}
+    if tokens and sequence and int(tokens[0]) % sequence == 0:
+        found["global_batch_size"] = int(tokens[0]) // sequence
+    log.configure("torchtitan", found)
 
 
 @rule("Float8 ", r"(?:(tensorwise) scaled training active|training active(?: with recipe (\w+))?)")
