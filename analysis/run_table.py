@@ -33,7 +33,6 @@ _FIGURES = (
     Column("final_loss", "Final loss", ".5f"),
     Column("val_loss", "Validation loss", ".5f"),
     Column("largest_loss_gap", "Largest loss gap", ".1e"),
-    Column("last_iteration", "Last step", "d"),
 )
 
 
@@ -49,7 +48,13 @@ def _mark(key: str, row: Row) -> str:
 
 def columns_for(rows: list[Row]) -> list[Column]:
     def varies(key: str) -> bool:
-        return any(row.get(key) != rows[0].get(key) for row in rows)
+        # A recipe's own settings, and a named model's, say nothing new unless they were swept.
+        section, dot, _ = key.partition(".")
+        firsts: dict[object, object] = {}
+        return any(
+            firsts.setdefault(row.get(section) if dot else None, row.get(key)) != row.get(key)
+            for row in rows
+        )
 
     def setting(key: str) -> Column:
         is_whole = all(type(row.get(key)) in (int, type(None)) for row in rows)
@@ -63,5 +68,6 @@ def columns_for(rows: list[Row]) -> list[Column]:
         *[Column("group", "Group", "d")] * varies("group"),
         *map(setting, filter(varies, _AXES)),
         *(column for column in _FIGURES if any(row[column.key] is not None for row in rows)),
+        *[Column("last_iteration", "Last step", "d")] * varies("last_iteration"),
         *map(setting, filter(varies, others)),
     ]

@@ -8,17 +8,15 @@ from typing import Any
 from megasweep.analysis.logs.launch import Launch, Memory, Validation
 from megasweep.analysis.logs.step_lines import field_name
 from megasweep.analysis.logs.steps import Row
-from megasweep.analysis.logs.text import windows
+from megasweep.analysis.logs.text import whole_text
 
-_LARGEST_BYTES = 2**26
+_LONGEST = 2**26
 
 
 def read_golden(path: Path) -> Launch | None:
     """None for any other JSON."""
-    if path.stat().st_size > _LARGEST_BYTES:
-        return None
     try:
-        content = json.loads("".join(windows(path)))
+        content = json.loads(whole_text(path, _LONGEST) or "")
         series = {
             field_name(name): _by_iteration(metric)
             for name, metric in content.items()

@@ -12,6 +12,7 @@ from megasweep.analysis.logs.steps import Steps
 from megasweep.analysis.logs.text import WINDOW_BYTES, ConflictSide, windows
 
 dialects.load_all()
+_LETTERS = set("".join(rule.start for rule in RULES))
 
 
 def read_log(path: Path, window: int = WINDOW_BYTES) -> list[Launch]:
@@ -58,10 +59,12 @@ class _Reader:
         text, start = self._text, self._position
         if stop <= start:
             return
+        # One character is found far faster than a word, and most rules fail on that already.
+        absent = {letter for letter in _LETTERS if text.find(letter, start, stop) < 0}
         found = [
             (match, rule)
             for rule in RULES
-            if (first := text.find(rule.start, start, stop)) >= 0
+            if absent.isdisjoint(rule.start) and (first := text.find(rule.start, start, stop)) >= 0
             for match in rule.pattern.finditer(text, first, stop)
         ]
         for match, rule in sorted(found, key=lambda pair: pair[0].start()):

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-WINDOW_BYTES = 2**22
+WINDOW_BYTES = 2**20
 _KEPT_OF_A_LONG_LINE = 2**16  # at each end
 _GZIP = b"\x1f\x8b\x08"
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
@@ -20,12 +20,21 @@ def windows(path: Path, size: int = WINDOW_BYTES) -> Iterator[str]:
     """Without colours, NULs or carriage returns. Only the last can end in half a line."""
     rest = ""
     for text in _decoded(_blocks(path, size)):
-        whole, newline, rest = (rest + text).rpartition("\n")
-        if newline:
-            yield _plain(whole + newline)
+        if end := text.rfind("\n") + 1:
+            yield _plain(rest + text[:end])
+            rest = ""
+        rest += text[end:]
         if len(rest) > 4 * _KEPT_OF_A_LONG_LINE:
             rest = f"{rest[:_KEPT_OF_A_LONG_LINE]} {rest[-_KEPT_OF_A_LONG_LINE:]}"
     yield _plain(rest)
+
+
+def whole_text(path: Path, most_characters: int) -> str | None:
+    text = ""
+    for part in _decoded(_blocks(path, WINDOW_BYTES)):
+        if len(text := text + part) > most_characters:
+            return None
+    return text
 
 
 def looks_binary(path: Path) -> bool:
@@ -36,7 +45,7 @@ def looks_binary(path: Path) -> bool:
 def _plain(text: str) -> str:
     if "\x1b" in text:
         text = _ESCAPES.sub("", text)
-    return text.replace("\0", "")  # a crash on NFS leaves runs of them
+    return text.replace("\0", "") if "\0" in text else text  # a crash on NFS leaves runs of them
 
 
 def _blocks(path: Path, size: int) -> Iterator[bytes]:
@@ -88,7 +97,7 @@ class ConflictSide:
         self.found_conflict = False
 
     def of(self, text: str) -> str:
-        if self._last_mark == ">" and "<<<<<<< " not in text:
+        if self._last_mark == ">" and ("<" not in text or "<<<<<<< " not in text):
             return text
         kept = []
         for position, piece in enumerate(_CONFLICT_MARK.split(text)):

@@ -46,7 +46,7 @@ def loss_figure(group: Group) -> str | None:
                 for run in lines[name]:
                     _line(axes, getattr(run, kind), look_of[_label(run)])
             if has_differences:
-                _finish_differences(row[1])
+                _finish_differences(row[1], members)
         for axes in rows[-1]:
             axes.set_xlabel("iteration")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
@@ -116,9 +116,10 @@ def _band(axes: Axes, curves: "list[pd.Series[float] | None]") -> None:
     axes.fill_between(iterations, _stretches(low).min(), _stretches(high).max(), **_BAND)
 
 
-def _finish_differences(axes: Axes) -> None:
+def _finish_differences(axes: Axes, runs: list[ComparedRun]) -> None:
     if axes.has_data():
         axes.axhline(0, color=MUTED, linewidth=0.8, zorder=1)
     else:
-        axes.text(0.5, 0.5, "no other run to compare", ha="center", transform=axes.transAxes)
+        note = "this is the reference" if runs[0].is_reference else "no run to compare with"
+        axes.text(0.5, 0.5, note, ha="center", transform=axes.transAxes)
         axes.set_yticks([])

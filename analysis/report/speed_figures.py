@@ -34,10 +34,11 @@ def memory_figure(group: Group) -> str | None:
         front = _unbeaten(points)
         axes.plot(*zip(*map(points.__getitem__, front), strict=True), color=MUTED, linewidth=0.8)
         axes.margins(0.12)
+        axes.set_xlim(left=0)
         for run in _spaced_out(front, points, least_rise=np.ptp(axes.get_ylim()) / 16):
-            is_left = points[run][0] < np.mean(axes.get_xlim())
-            side = "left" if is_left else "right"
-            axes.annotate(label(run), points[run], (0, 6), textcoords="offset points", ha=side)
+            has_room = points[run][0] > 0.15 * axes.get_xlim()[1]
+            side = "right" if has_room else "left"  # nothing lies above and left of the line
+            axes.annotate(label(run), points[run], (-3, 5), textcoords="offset points", ha=side)
         figure.legend(loc="outside upper left", ncols=4)
 
     return drawn(3.6, draw)
