@@ -12,13 +12,14 @@ import pandas as pd
 from megasweep.analysis.columns import RECORD_COLUMNS, RUN_COLUMNS, STEP_COLUMNS
 from megasweep.analysis.companions import joined
 from megasweep.analysis.log_runs import LoadedRun, names_for, runs_in
+from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.measurements import Measured, measure
 from megasweep.analysis.outcomes import is_training
 from megasweep.analysis.peaks import peak_of
 from megasweep.analysis.reading import read_all
 from megasweep.analysis.sources import Sources
 from megasweep.analysis.sweep_runs import SweepRuns
-from megasweep.analysis.timing import column
+from megasweep.analysis.timing import Floats, column
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.records import Rejected
 
@@ -123,6 +124,11 @@ def _records(runs: list[LoadedRun], kind: str) -> pd.DataFrame:
     return _frame(rows, RECORD_COLUMNS[kind])
 
 
+def _whole(launches: list[Launch], name: str) -> Floats:
+    parts = [column(launch, name) for launch in launches]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)  # one long log is not copied
+
+
 def _steps(runs: list[LoadedRun], measured: list[Measured]) -> pd.DataFrame:
     launches = [launch for run in runs for launch in run.launches]
     lengths = [sum(len(launch.steps) for launch in run.launches) for run in runs]
@@ -132,8 +138,5 @@ def _steps(runs: list[LoadedRun], measured: list[Measured]) -> pd.DataFrame:
         "timed": np.concatenate([timed for own in measured for timed in own.timed]),
     }
     names = dict.fromkeys([*STEP_COLUMNS, *(n for x in launches for n in x.steps.columns)])
-    columns = {
-        name: made[name] if name in made else np.concatenate([column(x, name) for x in launches])
-        for name in names
-    }
+    columns = {name: made[name] if name in made else _whole(launches, name) for name in names}
     return pd.DataFrame(columns, copy=False).astype({"iteration": "int64"})

@@ -3,18 +3,19 @@
 import functools
 import math
 import re
+import struct
 from array import array
 
 from megasweep.analysis.logs.log import TOTAL
-from megasweep.analysis.logs.rules import INTEGER, NUMBER
+from megasweep.analysis.logs.rules import NUMBER
 from megasweep.analysis.logs.steps import Row, Steps
 
-AFTER_ITERATION = rf" {{0,12}}({INTEGER})/ {{0,12}}({INTEGER}) \|"
+AFTER_ITERATION = r" {0,12}+([0-9]{1,12}+)/ {0,12}+([0-9]{1,12}+) \|"
 HEAD = re.compile("iteration " + AFTER_ITERATION)
 
 # Primus prints `now/average`.
 _FIELD = re.compile(rf" ([^|:]{{1,80}}?):? +({NUMBER})(?:/{NUMBER})? *")
-_PLAIN_FIELD = re.compile(rf" ([^|:]{{1,80}}): +{NUMBER} ")
+_PLAIN_FIELD = re.compile(rf" ([^|:]{{1,80}}): +({NUMBER}) ")
 _STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d{1,6})?)\] *$")
 _NAMES = {
     "elapsed_time_per_iteration_ms": "step_ms",
@@ -24,6 +25,7 @@ _NAMES = {
     "number_of_nan_iterations": "nan_iterations",
     "number_of_skipped_iterations": "skipped_iterations",
 }
+_COUNTERS = ("skipped_iterations", "nan_iterations")
 _RESERVED = ("", "iteration", "run_id", "timed", TOTAL)
 _AUXILIARY_LOSS = re.compile(r"balanc|aux|mtp|^z_|moe")
 
@@ -70,38 +72,39 @@ def stamp(text_before: str) -> str:
 
 
 def read_in_bulk(text: str) -> tuple[list[str], Steps]:
-    """The lines that are shaped like a typical one, and the pieces of text between them.
+    """The uneventful lines that are shaped like a typical one, and the text between them.
 
-    One pattern with a group for each value keeps the work for each line out of Python. It gives
-    what `parse_step` gives, which reads the other lines.
+    One pattern with a group for each value that moves keeps the work for each line out of Python.
+    It gives what `parse_step` gives, which reads the other lines.
     """
     head = HEAD.search(text, len(text) // 2) or HEAD.search(text)
     line = text[head.end() : head.end() + 4000].partition("\n")[0] if head else ""
     printed = [_PLAIN_FIELD.fullmatch(piece) for piece in line.rstrip().split("|")[:-1]]
-    keys = tuple(field[1] for field in printed if field)
-    names = ["iteration", TOTAL, *map(field_name, keys)]
-    is_plain = len(keys) == len(printed) and len(set(names)) == len(names)
-    if not (is_plain and {"loss", "step_ms", "nan_iterations"} <= set(names)):
+    typical = {field_name(field[1]): field for field in printed if field}
+    is_plain = len(typical) == len(printed) and {"loss", "step_ms", *_COUNTERS} <= typical.keys()
+    if not (head and is_plain):
         return [text], Steps()
-    parts, stride = _template(keys).split(text), len(names) + 1
+    steady = {TOTAL: head[2], **dict.fromkeys(_COUNTERS, "0")}
+    steady |= {name: field[2] for name, field in typical.items() if _is_steady(name, field[2])}
+    pattern = rf"iteration  {{0,12}}+([0-9]{{1,12}}+)/ {{0,12}}+{head[2]} \|" + "".join(
+        rf" {re.escape(field[1])}: ++{re.escape(steady.get(name, '')) or '([^ ]++)'} \|"
+        for name, field in typical.items()
+    )
+    names = ["iteration", TOTAL, *typical]
+    moving = [name for name in names if name not in steady]
+    parts, stride = re.split(pattern + r"(?= ?\n)", text), len(moving) + 1
     try:
-        steps = Steps({name: _floats(parts[n::stride]) for n, name in enumerate(names, 1)})
+        columns = {name: _floats(parts[n::stride]) for n, name in enumerate(moving, 1)}
     except ValueError:
         return [text], Steps()
-    if any(steps["skipped_iterations"]):
-        for index, loss in enumerate(steps["loss"]):
-            if loss == 0 and steps.value("skipped_iterations", index) > 0:
-                steps["loss"][index] = math.nan
-    return parts[::stride], steps
+    lines = len(columns["iteration"])
+    columns |= {name: array("d", [float(value)]) * lines for name, value in steady.items()}
+    return parts[::stride], Steps({name: columns[name] for name in names})
 
 
-@functools.lru_cache(maxsize=64)
-def _template(keys: tuple[str, ...]) -> re.Pattern[str]:
-    values = "".join(rf" {re.escape(key)}: +([^ ]+) \|" for key in keys)
-    return re.compile(rf"{HEAD.pattern}{values}(?= ?\n)")
+def _is_steady(name: str, value: str) -> bool:
+    return name == "global_batch_size" or (name == "loss_scale" and value == "1.0")
 
 
 def _floats(texts: list[str]) -> "array[float]":
-    if texts and texts[0] == texts[-1] and texts.count(texts[0]) == len(texts):
-        return array("d", [float(texts[0])]) * len(texts)
-    return array("d", list(map(float, texts)))
+    return array("d", struct.pack(f"{len(texts)}d", *map(float, texts)))
