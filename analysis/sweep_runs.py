@@ -1,12 +1,12 @@
 """Runs from a sweep folder: the plan, with what its attempts logged."""
 
 import dataclasses
-import math
 import shlex
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from megasweep.analysis.departures import departures
 from megasweep.analysis.log_runs import LoadedRun
 from megasweep.analysis.logged_settings import logged_layout
 from megasweep.analysis.logs.arguments import Arguments
@@ -20,7 +20,6 @@ from megasweep.sweeps.folder import Manifest, State, SweepFolder
 from megasweep.sweeps.records import Run
 from megasweep.sweeps.states import survey
 
-_PRINTED_AS = {"fp8_format": "fp8", "fp4_format": "fp4"}
 _NEEDS_NO_EVIDENCE = (Status.PENDING, Status.RUNNING, Status.COMPLETED, Status.CANCELLED)
 _LAST_LINES, _LINE_WIDTH = 12, 300
 
@@ -71,7 +70,7 @@ def _loaded(run: Run, state: State, launches: list[Launch]) -> LoadedRun:
         "peak_tflops": peak_of(record.versions.get("gpu"))
         or run.peak_tflops
         or peak_of(run.hardware),
-        "differs_from_plan": "; ".join(_departures(run, planned, latest)) or None,
+        "differs_from_plan": "; ".join(departures(run, latest)) or None,
     }
     return LoadedRun(row, launches, arguments)
 
@@ -81,32 +80,6 @@ def _evidence(state: State, launch: Launch) -> str | None:
         return None
     last_lines = (line[:_LINE_WIDTH] for line in tail(state.log).splitlines()[-_LAST_LINES:])
     return judge(launch, exit_code=1).evidence or "\n".join(last_lines) or None
-
-
-def _departures(run: Run, planned: Arguments, launch: Launch) -> Iterator[str]:
-    """Megatron switches some options off without a word."""
-    logged = Arguments(launch.arguments)
-    expected = {**planned.printed, "world_size": str(run.gpus), "data_parallel_size": str(run.dp)}
-    for flag, value in expected.items():
-        name = _PRINTED_AS.get(flag, flag)
-        if name.startswith("no_") and name not in logged.printed:
-            name, value = name.removeprefix("no_"), "False"
-        if name in logged.printed and _differs(value, logged, name):
-            yield f"{name} is {logged.word(name)}, not {value}"
-
-
-def _differs(value: str, logged: Arguments, name: str) -> bool:
-    """Paths, lists and expressions are printed in forms of Megatron's own, so they are left out."""
-    if value in ("True", "False"):
-        return logged.flag(name) not in (None, value == "True")
-    if value.isidentifier():
-        is_word = logged.printed[name][:1].isalpha()
-        return is_word and value not in (logged.word(name) or "")
-    try:
-        wanted, found = float(value), logged.real(name)
-    except ValueError:
-        return False
-    return found is not None and not math.isclose(found, wanted)
 
 
 def _joined(attempts: list[Attempt], readings: Mapping[Path, Reading]) -> list[Launch]:

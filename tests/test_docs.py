@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from megasweep.analysis.frames import RUN_COLUMNS, STEP_COLUMNS
+from megasweep.analysis.columns import RECORD_COLUMNS, RUN_COLUMNS, STEP_COLUMNS
 from megasweep.cli import main
 from megasweep.sweeps.datasets import write_dataset
 from tests.helpers import ROOT
@@ -31,7 +31,8 @@ def test_the_readme_lists_every_page():
 
 def test_every_column_is_described():
     text = (ROOT / "docs/results.md").read_text()
-    assert [name for name in RUN_COLUMNS | STEP_COLUMNS if f"`{name}`" not in text] == []
+    tables = (RUN_COLUMNS, STEP_COLUMNS, *RECORD_COLUMNS.values())
+    assert [name for table in tables for name in table if f"`{name}`" not in text] == []
 
 
 def test_every_sweep_in_the_docs_can_be_planned(tmp_path):

@@ -32,7 +32,9 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         undefined=jinja2.StrictUndefined,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, count=count, shortened=shortened, plain=plain, rejected_name=rejected_name)
+    environment.filters.update(
+        number=number, count=count, shortened=shortened, plain=plain, rejected_name=rejected_name
+    )
     runs, rows = findings.runs, run_rows(findings)
     script = (_TEMPLATES / "table.js").read_text()
     unfinished = (run for run in runs if run.row["status"] not in _NOT_FAILED)

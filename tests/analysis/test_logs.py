@@ -2,41 +2,8 @@ import math
 
 import pytest
 
-import megasweep
-from megasweep.analysis.logs.reader import read_log
-from megasweep.analysis.outcomes import judge
-from tests.helpers import arguments_dump, iteration_line, write
-
-ARGUMENTS = arguments_dump(
-    data_parallel_size=2,
-    fp8="hybrid",
-    fp8_recipe="tensorwise",
-    global_batch_size=8,
-    hidden_size=64,
-    params_dtype="torch.bfloat16",
-    pipeline_model_parallel_size=1,
-    seq_length=100,
-    sequence_parallel=True,
-    tensor_model_parallel_size=2,
-    transformer_impl="transformer_engine",
-    world_size=4,
-)
-STEPS = "".join(map(iteration_line, [1, 2, 3, 4], [4.0, 3.0, 2.0, 1.0], [900, 500, 100, 300]))
-TRAINER = 'megasweep: trainer {"device": "cpu", "megatron": "0.19.2"}\n'
-
-
-def memory(rank, peak):
-    return f"[Rank {rank}] (after 2 iterations) memory (MB) | max allocated: {peak} | "
-
-
-def validation(split, loss):
-    values = f"lm loss value: {loss} | lm loss PPL: 7.0"
-    return f" validation loss at iteration 4 on {split} set | {values} | \n"
-
-
-@pytest.fixture
-def load(tmp_path):
-    return lambda text: megasweep.load(write(tmp_path / "train.log", text))
+from tests.analysis.texts import ARGUMENTS, DONE, STEPS, TRAINER, memory, prefixed, validation
+from tests.helpers import arguments_dump, iteration_line
 
 
 def test_a_log_becomes_a_run(load):
@@ -62,7 +29,7 @@ def test_a_log_becomes_a_run(load):
         "fp8_emulated": False,
     }
     assert results.runs[list(expected)].to_dict("records") == [expected]
-    assert results.steps.drop(columns="run_id").iloc[2].tolist() == [3, 2.0, 100.0, 1.25, 0.001]
+    assert results.steps.iloc[2, 1:6].tolist() == [3, 2.0, 100.0, 1.25, 0.001]
 
 
 def test_what_a_log_does_not_say_is_empty(load):
@@ -116,60 +83,125 @@ def test_steps_skipped_by_the_loss_scaler_have_no_loss_and_are_no_failure(load):
     assert results.runs["status"].tolist() == ["completed"]
 
 
-RESUMED = "  successfully loaded checkpoint from /c [ t 1/1, p 1/1 ] at iteration 4\n"
-NCCL = "torch.distributed.DistBackendError: NCCL error: remote process exited\n"
+def test_unknown_fields_are_kept(load):
+    fields = " core attn ratio (%): 12.5 | Z-loss: 1E-03 | iteration: 7 | host: a | loss scale"
+    steps = load(STEPS.replace(" loss scale", fields)).steps
+    expected = {"core_attn_ratio": 12.5, "z_loss": 0.001, "logged_iteration": 7, "iteration": 1}
+    assert steps[list(expected)].iloc[0].to_dict() == expected
+    assert "host" not in steps
+
+
+def test_validations_memory_and_timers_are_kept(load):
+    timers = (
+        "(min, max) time across ranks (ms):\n    forward-backward .....: (1.5, 2.5)\n"
+        "times across ranks (ms):\n  optimizer:\n     rank  0: 3.0\n     rank  1: 4.0\n"
+        "time (ms) | forward: 5.0 | backward: 6.0\n"
+    )
+    text = memory(0, 7) + memory(1, 8) + "\n" + STEPS + timers + validation("test", 3.0)
+    results = load(text)
+    assert results.memory[["iteration", "rank", "max_allocated_mb"]].to_numpy().tolist() == [
+        [2, 0, 7],
+        [2, 1, 8],
+    ]
+    assert results.validations.iloc[0, 1:].tolist() == [4, "test", 3.0, 7.0]
+    assert results.runs["val_loss"].isna().all()
+    assert results.timers.iloc[:, 1:].fillna(-1).to_numpy().tolist() == [
+        [4, "forward-backward", -1, 1.5, 2.5],
+        [4, "optimizer", 0, -1, 3.0],
+        [4, "optimizer", 1, -1, 4.0],
+        [4, "forward", -1, -1, 5.0],
+        [4, "backward", -1, -1, 6.0],
+    ]
+
+
+def test_a_peak_that_was_read_after_one_step_is_marked(load):
+    early = memory(0, 500).replace("after 2", "after 1") + "\n"
+    columns = ["peak_memory_mb", "peak_memory_is_early"]
+    assert load(early + STEPS).runs[columns].iloc[0].tolist() == [500, True]
+    assert load(early + memory(0, 700) + STEPS).runs[columns].iloc[0].tolist() == [700, False]
+
+
+def test_lines_glued_together(load):
+    text = STEPS.replace("|\n", "|", 2).replace("|\n", "|> building datasets | lm loss: 9 ...\n", 1)
+    arguments = ARGUMENTS.replace(" 100\n", " 100\x1b[92m[OKAY]\x1b[0m\n").replace(" 8\n", " 8")
+    results = load(arguments + text)
+    assert results.steps["loss"].tolist() == [4, 3, 2, 1]
+    assert results.runs["tokens_per_s_per_gpu"].tolist() == [1000]
+    assert results.runs["settings"][0]["train.global_batch_size"] == 8
+
+
+def test_a_value_with_a_date_glued_to_it_is_unknown(load):
+    arguments = ARGUMENTS.replace(" 100\n", " 1002026-01-05 10:00:00 INFO\n")
+    assert load(arguments + STEPS).runs["tokens_per_s_per_gpu"].isna().all()
 
 
 @pytest.mark.parametrize(
-    ("text", "exit_code", "status", "cause"),
-    [
-        (STEPS, 0, "completed", None),
-        (arguments_dump(train_iters=4) + RESUMED, 0, "completed", None),
-        (iteration_line(3, 1.0), 0, "truncated", "it stopped at iteration 3 of 4"),
-        (STEPS + "KeyError: 'eval'\n", 1, "failed", "KeyError: 'eval'"),
-        (iteration_line(4, None), 0, "nan", "the loss is NaN at iteration 4"),
-        (iteration_line(4, None, skipped=1, nan=1), 0, "nan", "the loss is NaN at iteration 4"),
-        (
-            "RuntimeError: found NaN in grad\nTypeError: None\n",
-            1,
-            "nan",
-            "RuntimeError: found NaN in grad",
-        ),
-        (
-            NCCL + "[rank3]: torch.OutOfMemoryError: CUDA out of memory\n",
-            1,
-            "oom",
-            "torch.OutOfMemoryError: CUDA out of memory",
-        ),
-        (NCCL + "IndexError: 7\n", 1, "failed", "IndexError: 7"),
-        (
-            NCCL + "megasweep: rank 1 was killed by SIGKILL\n",
-            137,
-            "failed",
-            "rank 1 was killed by SIGKILL",
-        ),
-        (NCCL, 1, "nccl", NCCL.strip()),
-        (
-            "pretrain_gpt: error: unrecognized arguments: --x\n",
-            2,
-            "bad_args",
-            "unrecognized arguments: --x",
-        ),
-        (TRAINER + "AssertionError: too wide\n", 1, "bad_args", "AssertionError: too wide"),
-        (TRAINER + ARGUMENTS + "AssertionError: later\n", 1, "failed", "AssertionError: later"),
-        ("", 3, "failed", "it exited with 3 and gave no reason"),
-    ],
-    ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
+    "cut", ["iterat", "       3/   ", "elapsed ti", "lm loss: 2.0", "of nan it"]
 )
-def test_outcomes(tmp_path, text, exit_code, status, cause):
-    outcome = judge(read_log(write(tmp_path / "train.log", text))[-1], exit_code)
-    assert (outcome.status, outcome.cause) == (status, cause)
+def test_a_step_line_that_srun_split(load, cut):
+    line = iteration_line(3, 2.0, 100)
+    split = line.replace(cut, f"{cut}\n0: other text\n7: ", 1)
+    results = load(prefixed(STEPS, "7: ").replace(line, split))
+    assert results.steps[["loss", "step_ms"]].to_numpy().tolist()[1:] == [
+        [3, 500],
+        [2, 100],
+        [1, 300],
+    ]
 
 
-def test_a_folder_of_logs(tmp_path):
-    write(tmp_path / "a/one.log", STEPS)
-    write(tmp_path / "b/one.log", STEPS)
-    write(tmp_path / "notes.txt", "not a log")
-    assert megasweep.load(tmp_path).runs["name"].tolist() == ["a/one", "b/one"]
-    with pytest.raises(megasweep.UsageError, match="no Megatron-LM training log"):
-        megasweep.load(tmp_path / "notes.txt")
+def test_arguments_that_srun_split(load):
+    text = prefixed(ARGUMENTS, "0: ").replace(" 100", " 10\n0: 0").replace("True", "Tr\n0: ue")
+    run = load(text.replace("world_size", "worl\n0: d_size") + STEPS).runs.iloc[0]
+    assert run[["gpus", "sp", "tokens_per_s_per_gpu"]].tolist() == [4, True, 1000]
+
+
+def test_lines_printed_twice(load):
+    twice = "".join(2 * line for line in STEPS.splitlines(keepends=True))
+    results = load(ARGUMENTS + ARGUMENTS + twice + 2 * validation("validation", 2.0))
+    assert (len(results.runs), len(results.steps), len(results.validations)) == (1, 4, 1)
+
+
+def test_launches_without_a_header_part_where_the_count_starts_again(load):
+    results = load(STEPS + iteration_line(1, 4.5) + iteration_line(2, 3.5))
+    assert results.runs[["name", "final_loss"]].to_numpy().tolist() == [
+        ["train#1", 1.0],
+        ["train#2", 3.5],
+    ]
+
+
+def test_a_launch_that_died_early_is_a_run_of_its_own(load):
+    runs = load(ARGUMENTS + "KeyError: 1\n" + ARGUMENTS + STEPS).runs
+    assert runs["status"].tolist() == ["failed", "completed"]
+
+
+def test_the_two_sides_of_a_merge_conflict(load):
+    ours, theirs = STEPS, iteration_line(1, 9.0)
+    text = f"{ARGUMENTS}<<<<<<< HEAD\n{ours}=======\n{theirs}>>>>>>> main\n"
+    runs = load(text).runs
+    assert runs[["final_loss", "tp"]].to_numpy().tolist() == [[1.0, 2], [9.0, 2]]
+
+
+def test_the_first_nodes_log_has_no_steps(load):
+    run = load(ARGUMENTS + memory(0, 700) + "\n" + DONE).runs.iloc[0]
+    assert run[["status", "tp", "peak_memory_mb"]].tolist() == ["completed", 2, 700]
+    assert run[["final_loss", "step_ms_median", "last_iteration"]].isna().all()
+
+
+def test_a_wrappers_summary_is_no_step(load):
+    decoys = "elapsed time per iteration: nan\niteration 3/ 4 | grep found nothing\n"
+    assert load(ARGUMENTS + decoys).steps.empty
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fp8"),
+    [
+        ({"fp8_e4m3": False, "fp8_hybrid": True}, "hybrid"),
+        ({"fp8_e4m3": False, "fp8_hybrid": False}, "none"),
+        ({"fp8": "e4m3"}, "e4m3"),
+        ({"fp8": "e4m3", "fp8_recipe": "mxfp8"}, "mxfp8"),
+        ({"fp8": None, "fp8_recipe": "delayed", "fp4": "e2m1"}, "nvfp4"),
+        ({"fp8": None, "fp8_recipe": "delayed"}, "none"),
+    ],
+)
+def test_fp8_in_each_spelling(load, arguments, fp8):
+    assert load(arguments_dump(**arguments)).runs["fp8"].tolist() == [fp8]

@@ -15,7 +15,7 @@ fixes.import_megatron()
 import torch  # noqa: E402
 from megatron.core.num_microbatches_calculator import ConstantNumMicroBatchesCalculator  # noqa: E402
 from megatron.core.tokenizers.utils.build_tokenizer import vocab_size_with_padding  # noqa: E402
-from megatron.training import arguments  # noqa: E402
+from megatron.training import arguments, training  # noqa: E402
 
 torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(major=9, minor=0)
 arguments.is_te_min_version = lambda *_: True  # asked for --fp4-format; TE cannot be loaded here
@@ -29,7 +29,8 @@ def judge(gpus, argv):
     ConstantNumMicroBatchesCalculator(
         args.global_batch_size, args.micro_batch_size, args.data_parallel_size, False, 0
     )
-    return vars(args) | {"padded_vocab_size": vocab_size_with_padding(args.vocab_size, args)}
+    args.padded_vocab_size = vocab_size_with_padding(args.vocab_size, args)
+    return {**vars(args), "flops_per_sample": training.num_floating_point_operations(args, 1)}
 
 
 answers = []

@@ -7,8 +7,28 @@ from pathlib import Path
 
 import pytest
 
+from megasweep.analysis.architecture import flops_per_token
+from megasweep.analysis.departures import departures
+from megasweep.analysis.logs.arguments import Arguments
+from megasweep.analysis.logs.launch import Launch
 from megasweep.sweeps.plan import plan
 from tests.helpers import ask, megatron_env
+
+
+def flags(text):
+    return [f"+megatron.args.{flag}" for flag in text.split()]
+
+
+ARCHITECTURES = [
+    ["model.swiglu=true", *flags("group_query_attention=true num_query_groups=2 kv_channels=32")],
+    flags("num_experts=8 moe_router_topk=3 moe_layer_freq=5 disable_bias_linear=true"),
+    flags(
+        "num_experts=4 moe_ffn_hidden_size=256 moe_shared_expert_intermediate_size=512 "
+        "disable_bias_linear=true"
+    ),
+    flags("multi_latent_attention=true kv_lora_rank=64 no_rope_fusion=true"),
+    flags("multi_latent_attention=true q_lora_rank=48 no_rope_fusion=true"),
+]
 
 
 def convergence(gpus):
@@ -33,6 +53,10 @@ def parsed():
         "matrix": matrix.runs,
         "starts": matrix.starts,
         "recipes": plan(["hardware=b200", "model=gpt_126m", "fp8=glob(*,exclude=none)"]).runs,
+        "architectures": [
+            plan(["hardware=h100", "model=gpt_126m", "impl=local", *overrides]).runs[0]
+            for overrides in ARCHITECTURES
+        ],
         "odd": plan(
             ["hardware=h100", "model=gpt_126m", "gpus=12", "parallel.dp=1", "dtype=fp16"]
         ).runs,
@@ -49,6 +73,21 @@ def test_megatron_accepts_every_job(parsed):
     assert len(parsed["matrix"]) == 78
     errors = {job.name: args.get("error") for group in parsed.values() for job, args in group}
     assert not any(errors.values()), errors
+
+
+def as_logged(args):
+    return Launch(arguments={name: str(value) for name, value in args.items()})
+
+
+def test_flops_are_those_that_megatron_counts(parsed):
+    for _, args in parsed["architectures"] + parsed["matrix"][:1]:
+        ours = flops_per_token(Arguments(as_logged(args).arguments)) * args["seq_length"]
+        assert ours == pytest.approx(args["flops_per_sample"], rel=1e-12)
+
+
+def test_no_run_would_be_flagged_as_differing_from_its_plan(parsed):
+    runs = [pair for name, group in parsed.items() if name != "starts" for pair in group]
+    assert [found for run, args in runs for found in departures(run, as_logged(args))] == []
 
 
 def test_megatron_understands_the_layout_that_was_planned(parsed):

@@ -19,8 +19,8 @@ def add(folder, *overrides):
     return folder.add(planned.manifest)
 
 
-def test_format_1_opens_whole():
-    results = megasweep.load(SAMPLE)
+def test_format_1_opens_whole(tmp_path):
+    results = megasweep.load(shutil.copytree(SAMPLE, tmp_path / "sample"))
     assert results.runs[["tp", "status", "last_iteration"]].fillna(0).to_numpy().tolist() == [
         [1, "completed", 3],
         [1, "bad_args", 0],

@@ -24,7 +24,9 @@ _DTYPES = {"bfloat16": "torch.bfloat16", "float32": "torch.float32"}
 @rule("step: ", rf" *({INTEGER})  +loss: +({NUMBER})(  .{{0,400}}memory: .{{0,400}})\n")
 def _step(log: Log, match: Match) -> None:
     if before(match, 9) == "validate ":
-        log.launch.validations.append(Validation(int(match[1]), "validation", float(match[2]), None))
+        log.launch.validations.append(
+            Validation(int(match[1]), "validation", float(match[2]), None)
+        )
         return
     row = {"iteration": float(match[1]), "loss": float(match[2])}
     for name, value, unit in _FIELD.findall(match[3]):

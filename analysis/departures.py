@@ -1,0 +1,36 @@
+"""Where the arguments that Megatron logged differ from those that it was given."""
+
+import math
+from collections.abc import Iterator
+
+from megasweep.analysis.logs.arguments import Arguments
+from megasweep.analysis.logs.launch import Launch
+from megasweep.sweeps.records import Run
+
+_PRINTED_AS = {"fp8_format": "fp8", "fp4_format": "fp4"}
+
+
+def departures(run: Run, launch: Launch) -> Iterator[str]:
+    """Megatron switches some options off without a word."""
+    planned, logged = Arguments.from_argv(run.argv), Arguments(launch.arguments)
+    expected = {**planned.printed, "world_size": str(run.gpus), "data_parallel_size": str(run.dp)}
+    for flag, value in expected.items():
+        name = _PRINTED_AS.get(flag, flag)
+        if name.startswith("no_") and name not in logged.printed:
+            name, value = name.removeprefix("no_"), "False"
+        if name in logged.printed and _differs(value, logged, name):
+            yield f"{name} is {logged.word(name)}, not {value}"
+
+
+def _differs(value: str, logged: Arguments, name: str) -> bool:
+    """Paths, lists and expressions are printed in forms of Megatron's own, so they are left out."""
+    if value in ("True", "False"):
+        return logged.flag(name) not in (None, value == "True")
+    if value.isidentifier():
+        is_word = logged.printed[name][:1].isalpha()
+        return is_word and value not in (logged.word(name) or "")
+    try:
+        wanted, found = float(value), logged.real(name)
+    except ValueError:
+        return False
+    return found is not None and not math.isclose(found, wanted)
