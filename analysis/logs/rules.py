@@ -16,6 +16,7 @@ Handler = Callable[[Log, Match], None]
 NUMBER = r"[-+]?(?:\d{1,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,3})?|(?i:nan|inf))"
 INTEGER = r"\d{1,12}"
 STEP_MARK = "\0"  # stands in the text for a step line that was read in bulk
+ANY_STEP = re.compile(r"\0|iteration +\d+/ *\d+ \|")
 REACH = 2**18  # how far before and after its match a handler can count on seeing the text
 
 _LONGEST_LINE = 4000
@@ -99,7 +100,8 @@ def previous_part(match: Match) -> str:
 def block(match: Match, *ends: str) -> str:
     """The text after the match, up to the first of `ends` or the first step."""
     text, stop = match.string, match.end() + REACH
-    for end in (*ends, STEP_MARK):
+    for end in ends:
         if (found := text.find(end, match.end(), stop)) >= 0:
             stop = found
-    return text[match.end() : stop]
+    step = ANY_STEP.search(text, match.end(), stop)
+    return text[match.end() : step.start() if step else stop]

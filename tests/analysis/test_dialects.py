@@ -94,7 +94,8 @@ def test_nemo_2_counts_by_the_global_step(load):
     [
         "Building 2-D device mesh with ['dp_shard', 'tp'], [4, 2]\n"
         "local batch size 2, global batch size 8, sequence length 100, total steps 3 (warmup 1)\n",
-        "Building device mesh with parallelism: pp=1, dp_replicate=2, dp_shard=2, cp=1, tp=2, ep=2\n"
+        "Building device mesh with parallelism: "
+        "pp=1, dp_replicate=2, dp_shard=2, cp=1, tp=2, ep=2\n"
         "200 tokens per DP rank, 800 tokens per train step, gradient accumulation steps 1, "
         "maximum context length 100, total steps 3 (warmup 1)\n",
     ],

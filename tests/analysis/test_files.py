@@ -113,7 +113,7 @@ def test_many_logs_are_read_by_several_processes(tmp_path, monkeypatch):
     together = megasweep.load("logs")
     pd.testing.assert_frame_equal(together.runs, alone.runs)
     pd.testing.assert_frame_equal(together.steps, alone.steps)
-    assert str(os.getpid()) not in os.listdir(tmp_path / "pids")
+    assert str(os.getpid()) not in [path.name for path in (tmp_path / "pids").iterdir()]
 
 
 def test_only_changed_logs_of_a_sweep_are_parsed_again(tmp_path, monkeypatch):

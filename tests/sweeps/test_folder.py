@@ -36,7 +36,7 @@ def test_format_1_opens_whole(tmp_path):
         5.33009,
     ]
     assert [point.tp for point in results.rejected] == [3]
-    assert all(source.startswith(str(SAMPLE)) for source in results.runs["source"])
+    assert all(source.startswith(str(tmp_path)) for source in results.runs["source"])
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):

@@ -23,7 +23,7 @@ _RECIPES = {
 
 @rule(_CONFIG)
 def _config(log: Log, match: Match) -> None:
-    text = block(match, _CONFIG, "] iteration ")
+    text = block(match, _CONFIG)
     arguments: dict[str, str] = {}
     for name, value in _SETTING.findall(text):
         spelled = {"true": "True", "false": "False"}.get(value, value)

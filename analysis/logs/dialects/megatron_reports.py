@@ -5,9 +5,9 @@ import re
 from megasweep.analysis.logs.launch import Memory, Timer, Validation
 from megasweep.analysis.logs.log import Log
 from megasweep.analysis.logs.rules import (
+    ANY_STEP,
     INTEGER,
     NUMBER,
-    STEP_MARK,
     Match,
     before,
     following_lines,
@@ -86,7 +86,7 @@ def _timers_in_a_block(log: Log, match: Match) -> None:
     for line in following_lines(match):
         found = _TIMER.search(line)
         strays = 0 if found else strays + 1
-        if strays > _MOST_STRAY_LINES or STEP_MARK in line or " across ranks" in line:
+        if strays > _MOST_STRAY_LINES or ANY_STEP.search(line) or " across ranks" in line:
             return
         if found is None:
             continue
