@@ -1,10 +1,16 @@
 """Figures as the terminal and the report show them. Unknown stays empty."""
 
+from decimal import Decimal
 from typing import Any
 
 
 def number(value: Any, spec: str = ",.0f") -> str:
     return "" if value is None or value != value else format(value, spec)
+
+
+def percent(fraction: float) -> str:
+    """Two digits, however small, and no exponent."""
+    return f"{Decimal(f'{100 * fraction:.2g}'):f}%"
 
 
 def plain(value: Any) -> str:

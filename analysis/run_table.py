@@ -1,6 +1,6 @@
 """The table of runs as people read it: the figures that are known, and the settings that vary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megasweep.analysis.formats import number, plain
 from megasweep.analysis.measurements import Row
@@ -60,6 +60,10 @@ def columns_for(rows: list[Row]) -> list[Column]:
         is_whole = all(type(row.get(key)) in (int, type(None)) for row in rows)
         return Column(key, key, "d" if is_whole else None)
 
+    figures = [c for c in _FIGURES if any(row[c.key] is not None for row in rows)]
+    if all(row["device"] == "cpu" for row in rows):
+        per_rank = (replace(c, title=c.title.replace("GPU", "rank")) for c in figures)
+        figures = [column for column in per_rank if column.key != "tflops_per_gpu"]
     keys = dict.fromkeys(key for row in rows for key in row)
     others = ["model", "hardware", "image", "parity", *(key for key in keys if "." in key)]
     return [
@@ -67,7 +71,7 @@ def columns_for(rows: list[Row]) -> list[Column]:
         Column("status", "Status"),
         *[Column("group", "Group", "d")] * varies("group"),
         *map(setting, filter(varies, _AXES)),
-        *(column for column in _FIGURES if any(row[column.key] is not None for row in rows)),
+        *figures,
         *[Column("last_iteration", "Last step", "d")] * varies("last_iteration"),
         *map(setting, filter(varies, others)),
     ]

@@ -11,7 +11,7 @@ from megasweep import __version__
 from megasweep.analysis.compared_run import STOPPED_FROM_OUTSIDE
 from megasweep.analysis.comparison import grouped
 from megasweep.analysis.findings import Findings
-from megasweep.analysis.formats import count, number, plain
+from megasweep.analysis.formats import count, number, percent, plain
 from megasweep.analysis.report.loss_figures import MOST_LONE_CURVES, lone_curves
 from megasweep.analysis.report.sections import sections_for
 from megasweep.analysis.report.speed_figures import scaling_figure
@@ -32,9 +32,8 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         undefined=jinja2.StrictUndefined,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        number=number, count=count, shortened=shortened, plain=plain, rejected_name=rejected_name
-    )
+    filters = (count, number, percent, plain, rejected_name, shortened)
+    environment.filters.update({function.__name__: function for function in filters})
     runs, rows = findings.runs, run_rows(findings)
     script = (_TEMPLATES / "table.js").read_text()
     unfinished = (run for run in runs if run.row["status"] not in _NOT_FAILED)

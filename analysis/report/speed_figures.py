@@ -94,10 +94,13 @@ def scaling_figure(scaling: list[Series]) -> str | None:
     if not shown:
         return None
     names = [f"{n}. {shortened(s.variant)}, {s.kind}" for n, s in enumerate(shown, 1)]
+    on_cpu = all(series.points[0].run.row["device"] == "cpu" for series in shown)
     counts = sorted({point.gpus for series in shown for point in series.points})
 
     def draw(figure: Figure) -> None:
-        axes = figure.add_subplot(xlabel="GPUs", ylabel="efficiency", xscale="log")
+        axes = figure.add_subplot(
+            xlabel="CPU ranks" if on_cpu else "GPUs", ylabel="efficiency", xscale="log"
+        )
         axes.axhline(1, color=MUTED, linewidth=0.8)
         for series, (name, look) in zip(shown, looks(names).items(), strict=True):
             gpus, efficiency = zip(*((p.gpus, p.efficiency) for p in series.points), strict=True)

@@ -31,6 +31,10 @@ def copy(layouts_sweep, tmp_path):
     return shutil.copytree(layouts_sweep[0], tmp_path / "copy")
 
 
+def test_real_runs_log_the_arguments_that_were_planned(layouts_sweep):
+    assert load(layouts_sweep[0]).runs["differs_from_plan"].isna().all()
+
+
 def test_five_layouts_agree_at_every_step(layouts_sweep):
     out, _, _ = layouts_sweep
     results = load(out)
