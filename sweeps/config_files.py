@@ -21,10 +21,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from megasweep.sweeps.errors import UsageError, choices
-from megasweep.sweeps.files import user_path
+from megasweep.sweeps.files import BUILT_IN, user_path
 from megasweep.sweeps.validation import unknown_key
 
-BUILT_IN = Path(__file__).parent.parent / "conf"
 PRIMARY = "config"
 _PACKAGE_HEADER = re.compile(r"^#\s*@package\b.*", re.MULTILINE)
 

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+BUILT_IN = Path(__file__).parent.parent / "conf"
+
 
 def user_path(text: str | os.PathLike[str]) -> Path:
     """Absolute, with ~ expanded and links kept. Path.expanduser raises on `~nobody`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from megasweep.sweeps.config_files import BUILT_IN
+from megasweep.sweeps.files import BUILT_IN
 
 _QUERY = "--query-gpu=index,uuid,compute_cap,memory.total,name"
 
