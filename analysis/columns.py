@@ -24,7 +24,8 @@ RUN_COLUMNS = {
     "peak_memory_is_early": "boolean",
     **_typed("object", "model hardware device dialect start cause evidence differs_from_plan"),
     "attempts": "Int64",
-    **_typed("object", "hosts command files versions settings"),
+    **_typed("object", "hosts started_at origin command files audit"),
+    **_typed("object", "versions settings arguments environment"),
 }
 STEP_COLUMNS = {
     "run_id": "str",

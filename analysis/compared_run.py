@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from megasweep.analysis.curve import Curve
+from megasweep.analysis.logs.arguments import Arguments
 from megasweep.analysis.measurements import Row
 from megasweep.analysis.timing import Estimate, Floats
 from megasweep.sweeps.naming import layout_name, variant_name
@@ -19,7 +22,7 @@ _ENOUGH_STEPS = 10
 @dataclass(eq=False)
 class ComparedRun:
     row: Row  # of `Results.runs`, with None for what is unknown
-    losses: "pd.Series[float]"  # by iteration, where there is one
+    curve: Curve
     step_times: Floats  # of the timed steps
     reference: "ComparedRun | None" = None
 
@@ -30,6 +33,20 @@ class ComparedRun:
     @property
     def settings(self) -> dict[str, Any]:
         return dict(self.row["settings"])
+
+    @cached_property
+    def losses(self) -> "pd.Series[float]":
+        """By iteration, where there is one."""
+        known = np.isfinite(self.curve.loss)
+        return pd.Series(self.curve.loss[known], index=self.curve.iteration[known])
+
+    @cached_property
+    def averages_over(self) -> int:
+        """The steps that one logged loss is the mean of. Only Megatron's lines hold means."""
+        if self.row["dialect"] not in ("megatron", "bridge"):
+            return 1
+        stated = self.row["settings"].get("train.log_interval")
+        return stated or Arguments(self.row["arguments"]).size("log_interval") or self.curve.spacing
 
     @property
     def completed(self) -> bool:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 import numpy as np
-import pandas as pd
 
 from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.curve import Curve
 from megasweep.analysis.frames import Results
 from megasweep.analysis.measurements import Row
 
@@ -91,9 +91,9 @@ def fingerprint(settings: dict[str, Any]) -> str:
     return repr(sorted(settings.items()))
 
 
-def compare(results: Results) -> list[Group]:
+def groups_of(runs: list[ComparedRun]) -> list[Group]:
     """The largest group first."""
-    alike = grouped(_compared_runs(results), lambda run: fingerprint(_work(run.row))).values()
+    alike = grouped(runs, lambda run: fingerprint(_work(run.row))).values()
     by_size = sorted(alike, key=lambda runs: -len(runs))
     groups = [Group(number, runs, _work(runs[0].row)) for number, runs in enumerate(by_size, 1)]
     described = [group for group in groups if group.is_described]
@@ -108,24 +108,38 @@ def compare(results: Results) -> list[Group]:
     return groups
 
 
-def _compared_runs(results: Results) -> list[ComparedRun]:
+def compared_runs(results: Results) -> list[ComparedRun]:
     steps = results.steps
     positions = steps.groupby("run_id", sort=False).indices
-    iterations, losses, times, timed = (
-        steps[name].to_numpy() for name in ("iteration", "loss", "step_ms", "timed")
+    times, timed, unknown = (
+        steps["step_ms"].to_numpy(),
+        steps["timed"].to_numpy(),
+        np.full(len(steps), np.nan),
     )
+    columns = {
+        f.name: steps[f.name].to_numpy() if f.name in steps else unknown for f in fields(Curve)
+    }
     rows = results.runs.astype(object).where(results.runs.notna(), None).to_dict("records")
     runs = []
     for row in rows:
         own = np.asarray(positions.get(row["run_id"], []), dtype=int)
-        with_loss, with_time = own[np.isfinite(losses[own])], own[timed[own] & (times[own] > 0)]
-        curve = pd.Series(losses[with_loss], index=iterations[with_loss])
+        in_order = own[np.unique(columns["iteration"][own], return_index=True)[1]]
+        curve = Curve(**{name: values[in_order] for name, values in columns.items()})
+        with_time = own[timed[own] & (times[own] > 0)]
         runs.append(ComparedRun({str(k): v for k, v in row.items()}, curve, times[with_time]))
     return runs
 
 
+def decides_model(key: str) -> bool:
+    return bool(_MODEL.match(key))
+
+
+def decides_training(key: str) -> bool:
+    return bool(_TRAINING.match(key))
+
+
 def _work(row: Row) -> dict[str, Any]:
-    work = {key: value for key, value in row["settings"].items() if _MODEL.match(key)}
+    work = {key: value for key, value in row["settings"].items() if decides_model(key)}
     if "model.hidden_size" not in work:  # a log that does not say what it trained is like no other
         work |= {"model": row["model"]} if row["model"] else {_UNDESCRIBED: row["run_id"]}
     return work | {"hardware": row["hardware"] or row["device"]}
@@ -137,7 +151,7 @@ def _differences(first: dict[str, Any], second: dict[str, Any]) -> dict[str, tup
 
 
 def _training(run: ComparedRun) -> str:
-    return fingerprint({key: value for key, value in run.settings.items() if _TRAINING.match(key)})
+    return fingerprint({key: value for key, value in run.settings.items() if decides_training(key)})
 
 
 def _choose_reference(runs: list[ComparedRun]) -> None:

@@ -10,13 +10,12 @@ from typing import Any
 import pandas as pd
 
 from megasweep.analysis.findings import Findings
-from megasweep.analysis.formats import plain
+from megasweep.analysis.formats import markdown_table, plain
 from megasweep.analysis.run_table import columns_for
 from megasweep.analysis.tables import SUMMARY_TABLES, TABLES, run_rows
 from megasweep.sweeps.files import printable, write_atomically
 
 _STARTS_A_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def export(findings: Findings, path: Path, table: str | None) -> None:
@@ -74,9 +73,7 @@ def _markdown(findings: Findings, tables: Sequence[str]) -> str:
     for name in tables:
         titles, rows = _readable(findings, name)
         if rows or len(tables) == 1:
-            lines = [list(map(_escaped, cells)) for cells in (titles, *rows)]
-            lines.insert(1, ["---"] * len(titles))
-            sections.append(f"## {name}\n\n" + "".join(f"| {' | '.join(x)} |\n" for x in lines))
+            sections.append(f"## {name}\n\n{markdown_table(titles, rows)}")
     return "\n".join(sections)
 
 
@@ -89,7 +86,3 @@ def _readable(findings: Findings, table: str) -> tuple[list[str], list[list[str]
         [f"{value:.7g}" if isinstance(value, float) else plain(value) for value in row.values()]
         for row in _records(frame)
     ]
-
-
-def _escaped(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

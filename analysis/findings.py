@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megasweep.analysis.compared_run import ComparedRun
-from megasweep.analysis.comparison import Group, compare
+from megasweep.analysis.comparison import Group, compared_runs, groups_of
 from megasweep.analysis.frames import Results
+from megasweep.analysis.history import History, LevelChange, histories_of
 from megasweep.analysis.ranking import Contest, Standing, contests_in
 from megasweep.analysis.scaling import Series, scaling_series
 from megasweep.analysis.twins import Twins, twins_in
+from megasweep.analysis.verdicts.check import check_runs
+from megasweep.analysis.verdicts.records import Judgement
+from megasweep.analysis.verdicts.tolerances import Tolerances
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.naming import find_by_name
 
@@ -21,6 +25,12 @@ class Findings:
     twins: list[Twins]
     scaling: list[Series]
     baseline: ComparedRun | None
+    histories: list[History]
+    judgement: Judgement
+
+    @cached_property
+    def level_changes(self) -> list[LevelChange]:
+        return [change for history in self.histories for change in history.changes]
 
     @cached_property
     def standings(self) -> dict[ComparedRun, Standing]:
@@ -36,9 +46,14 @@ class Findings:
         ]
 
 
-def examine(results: Results, baseline: str | None = None) -> Findings:
-    groups = compare(results)
+def examine(
+    results: Results, baseline: str | None = None, tolerances: Tolerances | None = None
+) -> Findings:
+    runs = compared_runs(results)
+    groups = groups_of(runs)
     chosen = None if baseline is None else _baseline(groups, baseline)
+    histories = histories_of(runs)
+    past = {run for h in histories for o in h.occasions[:-1] for run in o.configuration.runs}
     return Findings(
         results=results,
         groups=groups,
@@ -46,6 +61,8 @@ def examine(results: Results, baseline: str | None = None) -> Findings:
         twins=[twins for group in groups for twins in twins_in(group)],
         scaling=scaling_series(groups),
         baseline=chosen,
+        histories=histories,
+        judgement=check_runs((r for r in runs if r not in past), tolerances or Tolerances()),
     )
 
 

@@ -1,7 +1,11 @@
 """Figures as the terminal and the report show them. Unknown stays empty."""
 
+import re
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
+
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def number(value: Any, spec: str = ",.0f") -> str:
@@ -11,6 +15,10 @@ def number(value: Any, spec: str = ",.0f") -> str:
 def percent(fraction: float) -> str:
     """Two digits, however small, and no exponent."""
     return f"{Decimal(f'{100 * fraction:.2g}'):f}%"
+
+
+def signed_percent(fraction: float) -> str:
+    return f"{'+' if fraction > 0 else ''}{percent(fraction or 0)}"
 
 
 def plain(value: Any) -> str:
@@ -23,3 +31,13 @@ def plain(value: Any) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def markdown_text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def markdown_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [list(map(markdown_text, cells)) for cells in (titles, *rows)]
+    lines.insert(1, ["---"] * len(titles))
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

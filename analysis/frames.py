@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from megasweep.analysis.baselines import read_baseline
 from megasweep.analysis.columns import RECORD_COLUMNS, RUN_COLUMNS, STEP_COLUMNS
 from megasweep.analysis.companions import joined
 from megasweep.analysis.log_runs import LoadedRun, names_for, runs_in
@@ -46,7 +47,7 @@ def load(
     peak_tflops: float | None = None,
     progress: bool = False,
 ) -> Results:
-    """Read sweep folders, training logs, and folders that hold either.
+    """Read sweep folders, training logs, baselines, and folders that hold any of them.
 
     `hardware` names the GPU of logs that do not. `peak_tflops` replaces the peak that MFU is
     measured against. `progress` shows a bar, on a terminal.
@@ -67,7 +68,8 @@ def load(
         if peak_tflops and row["device"] != "cpu":
             row["peak_tflops"] = peak_tflops
     measured = [measure(run.row, run.launches, run.arguments) for run in runs]
-    rows = [run.row | own.figures for run, own in zip(runs, measured, strict=True)]
+    # A baseline brings its figures along.
+    rows = [own.figures | run.row for run, own in zip(runs, measured, strict=True)]
     skipped = [(str(path), reason) for path, reason in sorted(sources.skipped.items())]
     return Results(
         runs=_frame([[row.get(name) for name in RUN_COLUMNS] for row in rows], RUN_COLUMNS),
@@ -82,12 +84,14 @@ def _runs(sources: Sources, progress: bool) -> Iterator[LoadedRun]:
     sweeps = {folder: SweepRuns(folder, manifest) for folder, manifest in sources.manifests.items()}
     cached = {log: cache for sweep in sweeps.values() for log, cache in sweep.logs.items()}
     readings = read_all({**dict.fromkeys(sources.files), **cached}, progress=progress)
-    readable = {}
+    readable, baselines = {}, {}
     for path in sources.files:
-        if isinstance(reading := readings[path], str):
-            sources.skipped[path] = reading
-        else:
+        if not isinstance(reading := readings[path], str):
             readable[path] = reading
+        elif isinstance(saved := read_baseline(path), list):
+            baselines[path] = saved
+        else:
+            sources.skipped[path] = saved or reading
     logs = {}
     for log in joined(readable):
         if any(map(is_training, log.launches)):
@@ -100,6 +104,8 @@ def _runs(sources: Sources, progress: bool) -> Iterator[LoadedRun]:
             yield from sweeps[source].loaded(readings)
         elif source in logs:
             yield from runs_in(logs[source], names[source])
+        else:
+            yield from baselines.get(source, [])
 
 
 def _found_nothing(paths: Sequence[object], skipped: dict[Path, str]) -> str:

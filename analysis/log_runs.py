@@ -43,6 +43,11 @@ def runs_in(log: JobLog, name: str) -> Iterator[LoadedRun]:
             "status": str(outcome.status),
             "cause": outcome.cause,
             "evidence": outcome.evidence,
+            "started_at": next(iter(launch.first_stamps), "").replace(" ", "T") or None,
+            "origin": str(path),
+            "audit": launch.audit or None,
+            "arguments": launch.arguments,
+            "environment": {},
             "hardware": gpu,
             "peak_tflops": peak_of(gpu),
         }

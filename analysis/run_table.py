@@ -69,6 +69,7 @@ def columns_for(rows: list[Row]) -> list[Column]:
     return [
         Column("name", "Run"),
         Column("status", "Status"),
+        *[Column("verdict", "Verdict")] * (len(rows) > 1),
         *[Column("group", "Group", "d")] * varies("group"),
         *map(setting, filter(varies, _AXES)),
         *figures,

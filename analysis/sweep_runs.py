@@ -46,10 +46,11 @@ class SweepRuns:
 
     def loaded(self, readings: Mapping[Path, Reading]) -> Iterator[LoadedRun]:
         for run in self._runs:
-            yield _loaded(run, self._states[run.id], _joined(self._attempts[run.id], readings))
+            launches = _joined(self._attempts[run.id], readings)
+            yield _loaded(run, self._states[run.id], launches, self._folder)
 
 
-def _loaded(run: Run, state: State, launches: list[Launch]) -> LoadedRun:
+def _loaded(run: Run, state: State, launches: list[Launch], folder: SweepFolder) -> LoadedRun:
     record, planned, latest = state.record, Arguments.from_argv(run.argv), launches[-1]
     arguments = Arguments({**planned.printed, **latest.arguments})
     layout = logged_layout(arguments)
@@ -65,7 +66,12 @@ def _loaded(run: Run, state: State, launches: list[Launch]) -> LoadedRun:
         "fp8_emulated": run.emulated_recipe is not None,
         "attempts": state.attempt.number if state.attempt else 0,
         "hosts": record.hosts,
-        "versions": record.versions,
+        "started_at": record.started_at,
+        "origin": str(folder.root),
+        "audit": latest.audit or None,
+        "versions": record.versions or latest.versions,
+        "arguments": latest.arguments,
+        "environment": record.env or run.env,
         "command": shlex.join(record.command or run.argv),
         "peak_tflops": peak_of(record.versions.get("gpu"))
         or run.peak_tflops

@@ -11,6 +11,7 @@ from megasweep.analysis.ranking import Standing
 from megasweep.analysis.timing import Estimate
 from megasweep.sweeps.records import Rejected
 
+_NESTED = ("settings", "versions", "arguments", "environment", "audit")
 _TWIN_COLUMNS = (
     *("run_id", "name", "fp8", "status", "twin_id", "twin", "twin_status"),
     *("step_ms_median", "twin_step_ms_median", "speedup", "speedup_low", "speedup_high", "tied"),
@@ -27,9 +28,10 @@ def run_rows(findings: Findings) -> list[Row]:
     numbers = {run: group.number for group in findings.groups for run in group.runs}
     return [
         {
-            **{k: v for k, v in run.row.items() if k not in ("settings", "versions")},
+            **{k: v for k, v in run.row.items() if k not in _NESTED},
             "group": numbers[run],
             **_standing(findings.standings.get(run)),
+            "verdict": next((str(c.verdict) for c in findings.judgement.by_run.get(run, [])), None),
             "reference": run.reference and run.reference.name,
             "largest_loss_gap": run.largest_gap,
             **run.settings,
@@ -90,10 +92,21 @@ def _rejected(findings: Findings) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[field.name for field in fields(Rejected)], dtype=object)
 
 
+def _level_changes(findings: Findings) -> pd.DataFrame:
+    rows = [
+        (c.history.name, c.measure, c.occasion.configuration.first.row["origin"], c.before, c.after)
+        for c in findings.level_changes
+    ]
+    return pd.DataFrame(
+        rows, columns=["name", "measure", "origin", "before", "after"], dtype=object
+    )
+
+
 TABLES: dict[str, Callable[[Findings], pd.DataFrame]] = {
     "runs": lambda findings: pd.DataFrame(run_rows(findings), dtype=object),
     "fp8": _twins,
     "scaling": _scaling,
+    "level_changes": _level_changes,
     "rejected": _rejected,
     "skipped": lambda findings: findings.results.skipped,
     "steps": lambda findings: findings.results.steps,

@@ -9,12 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megasweep.analysis.frames import Results, load
+    from megasweep.analysis.verdicts.parity import assert_parity
     from megasweep.sweeps.errors import UsageError
 
 __version__ = "0.1.0"
-__all__ = ["Results", "UsageError", "load"]
+__all__ = ["Results", "UsageError", "assert_parity", "load"]
 
-_HOMES = {"Results": "analysis.frames", "load": "analysis.frames", "UsageError": "sweeps.errors"}
+_HOMES = {
+    "Results": "analysis.frames",
+    "load": "analysis.frames",
+    "UsageError": "sweeps.errors",
+    "assert_parity": "analysis.verdicts.parity",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,9 @@ _COMMANDS = {
     "cancel": "Cancel a sweep, or some of its runs",
     "doctor": "Check a cluster or this machine before spending hours on it",
     "report": "Turn sweep folders or any training logs into one HTML file, or into tables",
+    "check": "Say whether each run trains the same model as its reference",
+    "compare": "Gate a new sweep or log against an old one, or against a baseline",
+    "baseline": "Save runs as a small file to commit and to compare with",
     "data": "Tokenize text or JSONL into Megatron's .bin/.idx format",
 }
 _EXIT_USAGE = 2
@@ -26,7 +29,7 @@ _EXIT_BROKEN_PIPE = 141
 
 
 def _help() -> str:
-    commands = "\n".join(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items())
+    commands = "\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items())
     return (
         "usage: megasweep COMMAND [ARGUMENTS]\n\n"
         "Sweep Megatron-LM over parallel layouts, dtypes and FP8 recipes.\n\n"

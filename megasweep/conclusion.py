@@ -47,6 +47,11 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
             say(f"  log: {row['source']}")
     for row in (run.row for run in ours if run.row["differs_from_plan"]):
         say(f"\n{row['name']} did not run as planned: {row['differs_from_plan']}")
+    if len(by_id) > 1:
+        judgement = findings.judgement
+        say(f"\nSame model? {judgement.tally}; `megasweep check` has the evidence.")
+        for text in judgement.patterns:
+            say(f"  {text}")
     write_report(findings, folder.report_path, folder.root.name)
     say(f"\nReport: {folder.report_path}")
     return 1 if failed else 0

@@ -21,6 +21,10 @@ def say(text: str) -> None:
     print(printable(text), flush=True)
 
 
+def warn(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
 def print_json(content: object) -> None:
     print(json.dumps(content, indent=2))
 

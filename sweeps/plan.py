@@ -85,7 +85,7 @@ def _refuse_too_many(parts: list[Grid]) -> None:
         for settings in map(settings_of, points):
             candidates = layouts(settings.gpus, settings.parallel)
             valid = sum(not rules.layout_reasons(settings, layout) for layout in candidates)
-            count += max(valid - 1, 0) * weight
+            count += max(valid * settings.repeats - 1, 0) * weight
             if count > limit:
                 raise error
 
@@ -119,10 +119,11 @@ class _Planner:
                 valid.append(layout)
         if valid:
             self._hardware[settings.hardware] = None
-            start = self._start(settings, environment) if settings.shares_start else None
-            for layout in valid:
-                run = make_run(settings, layout, environment, start)
-                self._runs.setdefault(run.id, run)
+            for repeat in settings.each_repeat():
+                start = self._start(repeat, environment) if repeat.shares_start else None
+                for layout in valid:
+                    run = make_run(repeat, layout, environment, start)
+                    self._runs.setdefault(run.id, run)
 
     def _reject(self, settings: Settings, layout: Layout, reasons: list[str]) -> None:
         point = Rejected(

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
@@ -11,6 +12,7 @@ from megasweep.sweeps.naming import recipe_name
 
 _FP8_OPTIONS = ("hybrid", "e4m3", "current", "blockwise", "mxfp8", "nvfp4")
 MAX_GPUS = 2**20
+_SEED_LIMIT = 2**31
 _OWN_SBATCH_OPTIONS = {
     "time": "launcher.timeout_min",
     "array": "launcher.max_parallel",
@@ -133,7 +135,7 @@ class Train:
     micro_batch_size: Positive
     global_batch_size: Positive
     train_iters: Positive
-    seed: Annotated[int, Field(gt=0, lt=2**31), _Number]  # Megatron refuses 0
+    seed: Annotated[int, Field(gt=0, lt=_SEED_LIMIT), _Number]  # Megatron refuses 0
     lr: Amount
     min_lr: Amount
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"]
@@ -274,6 +276,7 @@ class Settings:
     dtype: Literal["fp32", "bf16", "fp16"]
     impl: Literal["te", "local"]
     parity: bool | Literal["auto"]
+    repeats: Positive
     out: Annotated[str, Field(min_length=1)] | None
     image: Line | None
     max_points: Positive
@@ -290,6 +293,13 @@ class Settings:
     def __post_init__(self) -> None:
         if self.image and self.launcher.container == "none":
             raise ValueError("image= needs launcher.container=apptainer or pyxis")
+        if self.train.seed + self.repeats > _SEED_LIMIT:
+            raise ValueError("train.seed + repeats should be 2^31 or less")
+
+    def each_repeat(self) -> Iterator["Settings"]:
+        yield self
+        for seed in range(self.train.seed + 1, self.train.seed + self.repeats):
+            yield replace(self, train=replace(self.train, seed=seed), repeats=1)
 
     @property
     def emulates_fp8(self) -> bool:

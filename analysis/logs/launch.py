@@ -44,6 +44,7 @@ class Launch:
     arguments: dict[str, str] = field(default_factory=dict)  # by Megatron's names, in any dialect
     trainer: dict[str, Any] = field(default_factory=dict)  # megasweep's own line, if it is there
     environment: dict[str, str] = field(default_factory=dict)  # versions, and the GPU's name
+    audit: dict[str, Any] = field(default_factory=dict)  # the built-in trainer's, at its end
     steps: Steps = field(default_factory=Steps)
     train_iters: int | None = None  # the iteration that its step lines count up to
     resumed_at: int = 0  # the iteration of the checkpoint that it loaded
@@ -74,6 +75,7 @@ class Launch:
         self.dialect = self.dialect or other.dialect
         self.arguments = other.arguments | self.arguments
         self.trainer = self.trainer or other.trainer
+        self.audit = self.audit or other.audit
         self.environment = other.environment | self.environment
         if len(other.steps) > len(self.steps):
             self.steps, self.first_stamps = other.steps, other.first_stamps

@@ -11,13 +11,15 @@ from megasweep import __version__
 from megasweep.analysis.compared_run import STOPPED_FROM_OUTSIDE
 from megasweep.analysis.comparison import grouped
 from megasweep.analysis.findings import Findings
-from megasweep.analysis.formats import count, number, percent, plain
+from megasweep.analysis.formats import count, number, percent, plain, signed_percent
+from megasweep.analysis.report.history_figure import MOST_HISTORIES, history_figure
 from megasweep.analysis.report.loss_figures import MOST_LONE_CURVES, lone_curves
 from megasweep.analysis.report.sections import sections_for
 from megasweep.analysis.report.speed_figures import scaling_figure
 from megasweep.analysis.report.svg import shortened
 from megasweep.analysis.run_table import columns_for
 from megasweep.analysis.tables import run_rows
+from megasweep.analysis.verdicts.outputs import details
 from megasweep.sweeps.files import write_atomically
 from megasweep.sweeps.naming import rejected_name
 
@@ -32,7 +34,7 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         undefined=jinja2.StrictUndefined,
         lstrip_blocks=True,
     )
-    filters = (count, number, percent, plain, rejected_name, shortened)
+    filters = (count, details, number, percent, plain, rejected_name, shortened, signed_percent)
     environment.filters.update({function.__name__: function for function in filters})
     runs, rows = findings.runs, run_rows(findings)
     script = (_TEMPLATES / "table.js").read_text()
@@ -46,6 +48,9 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         findings=findings,
+        judgement=findings.judgement,
+        history_figure=history_figure(findings.histories),
+        most_histories=MOST_HISTORIES,
         rows=rows,
         columns=columns_for(rows),
         statuses=Counter(row["status"] for row in rows),

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megasweep.analysis.formats import count
+from megasweep.commands.judging import share, tolerances_in
+from megasweep.commands.outputs import keep_inputs, skipped_lines
 from megasweep.sweeps.errors import UsageError, choices, either
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import SweepFolder
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
 
 _PAGES = (".html", ".htm")
 _EXPORTS = (".csv", ".parquet", ".json", ".md")
-_MOST_SKIPPED = 5
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--baseline", metavar="RUN", help="the run that speed-ups are over (default: the simplest)")
     add("--hardware", metavar="NAME", help="the GPU of logs that do not name theirs, such as h100")
     add("--peak-tflops", type=float, metavar="N", help="one GPU's dense bf16 peak, for MFU")
+    add("--margin", type=share, metavar="SHARE", help="the gap in loss that verdicts allow")
     return parser
 
 
@@ -44,12 +46,13 @@ def main(arguments: list[str]) -> int:
     from megasweep.analysis.findings import examine  # after parsing, so that --help is quick
     from megasweep.analysis.frames import load
 
+    tolerances = tolerances_in(args)
     paths = list(map(user_path, args.paths))
     output = _output(args.output, paths)
     _check_table(args.table, output)
     results = load(*paths, hardware=args.hardware, peak_tflops=args.peak_tflops, progress=True)
-    _keep_inputs(output, results)
-    findings = examine(results, args.baseline)
+    keep_inputs("-o", output, results)
+    findings = examine(results, args.baseline, tolerances)
     output.parent.mkdir(parents=True, exist_ok=True)
     if output.suffix.lower() in _PAGES:
         from megasweep.analysis.report import write_report
@@ -82,21 +85,11 @@ def _check_table(table: str | None, output: Path) -> None:
         raise UsageError(f"--table exports one table. Add -o {table}.csv, or another format.")
 
 
-def _keep_inputs(output: Path, results: "Results") -> None:
-    """Golden values are JSON, as a sweep's records are, and a log may be Markdown."""
-    inputs = (Path(file) for files in results.runs["files"] for file in files)
-    is_record = output.name in ("sweep.json", "attempt.json", "batch.json")
-    if output.exists() and (is_record or any(f.exists() and f.samefile(output) for f in inputs)):
-        raise UsageError(f"-o {output} would overwrite a log or a sweep's record. Choose another.")
-
-
 def _summarise(results: "Results", hardware: str | None) -> None:
-    runs, skipped = results.runs, results.skipped
+    runs = results.runs
     statuses = ", ".join(f"{n} {status}" for status, n in Counter(runs["status"]).most_common())
     say(f"{count(len(runs), 'run')}: {statuses}.")
-    for path, reason in skipped.head(_MOST_SKIPPED).itertuples(index=False):
-        say(f"Skipped {path}: {reason}.")
-    if len(skipped) > _MOST_SKIPPED:
-        say(f"Skipped {count(len(skipped) - _MOST_SKIPPED, 'more file')}; the report lists them.")
+    for line in skipped_lines(results):
+        say(line)
     if hardware and runs.loc[runs["hardware"] == hardware, "peak_tflops"].isna().any():
         say(f"The peak of {hardware} is not known, so MFU is empty. Give it with --peak-tflops.")

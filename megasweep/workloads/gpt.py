@@ -14,6 +14,8 @@ from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
 
+from . import audit
+
 Loss = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
 
 
@@ -70,4 +72,5 @@ def forward_step(
 def main() -> None:
     args = parse_and_validate_args()
     config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+    audit.install()
     pretrain(config, build_datasets, ModelType.encoder_or_decoder, forward_step)

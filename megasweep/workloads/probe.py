@@ -24,6 +24,7 @@ def versions(device: str) -> dict[str, str | None]:
             "cuda": torch.version.cuda,
             "nccl": ".".join(map(str, torch.cuda.nccl.version())),
             "gpu": torch.cuda.get_device_name(0),
+            "tf32": "on" if os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1" else None,
         }
     return found
 

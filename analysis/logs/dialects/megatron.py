@@ -25,6 +25,10 @@ _SIZES = {
     "tensor_model_parallel_size": "(?:(?<!-)tensor-| and )model-parallel size",
     "pipeline_model_parallel_size": "(?<!-)pipeline-model-parallel size",
 }
+_UNEQUAL = re.compile(
+    r'"tensor": "([\w.]+)", "across": "(\w+)", "stage": (\d{1,6}), '
+    r'"difference": (\d(?:\.\d+)?(?:e-\d+)?)\}'
+)
 
 
 @rule("megasweep: trainer ", r"(\{.*\})")
@@ -35,6 +39,15 @@ def _trainer(log: Log, match: Match) -> None:
         return
     log.begin(Header.TRAINER)
     log.launch.dialect, log.launch.trainer = "megatron", trainer
+
+
+@rule("megasweep: audit ", r'\{"count": (\d{1,9}), "unequal": \[(.*?)\]\}')
+def _audit(log: Log, match: Match) -> None:
+    unequal = [
+        {"tensor": tensor, "across": axis, "stage": int(stage), "difference": float(difference)}
+        for tensor, axis, stage, difference in _UNEQUAL.findall(match[2])
+    ]
+    log.launch.audit = {"count": int(match[1]), "unequal": unequal}
 
 
 @rule("using world size: ", r"\d.*")

@@ -1,0 +1,114 @@
+"""Judge each run against its reference in the same sweep, or among the same logs."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.comparison import fingerprint, grouped
+from megasweep.analysis.verdicts.configurations import Configuration, configurations
+from megasweep.analysis.verdicts.likeness import differences, listed
+from megasweep.analysis.verdicts.losses import judge_loss
+from megasweep.analysis.verdicts.patterns import pattern
+from megasweep.analysis.verdicts.records import Check, Judgement, Verdict
+from megasweep.analysis.verdicts.tolerances import Tolerances
+from megasweep.sweeps.naming import find_by_name
+
+# What a configuration can differ from its reference in, in the order in which one is sought.
+_ASPECTS: dict[str, Callable[[Configuration], Hashable]] = {
+    "fp8": lambda c: (c.first.row["fp8"], fingerprint(c.recipe)),
+    "impl": lambda c: c.first.row["impl"],
+    "layout": lambda c: (c.first.layout, c.first.row["gpus"]),
+    "dtype": lambda c: c.first.row["dtype"],
+    "setting": lambda c: fingerprint(c.means),
+    "rerun": lambda c: c.generation,
+}
+_NEIGHBOURS = 20
+
+
+def check_runs(
+    runs: Iterable[ComparedRun], tolerances: Tolerances, reference: str | None = None
+) -> Judgement:
+    runs = list(runs)
+    left_out = {r: "it was predicted not to fit" for r in runs if r.row["status"] == "skipped"}
+    everything = configurations(run for run in runs if run not in left_out)
+    if reference is None:
+        families = grouped(everything, lambda c: fingerprint(c.training)).values()
+        checks = [check for family in families for check in _check_family(family, tolerances)]
+    else:
+        chosen = _holder_of(reference, everything)
+        checks = [_check(c, None if c is chosen else chosen, tolerances) for c in everything]
+    in_use = {check.reference for check in checks}
+    references = [c.subject for c in checks if _is_alone(c) and c.subject in in_use]
+    checks = [
+        _explained(check, everything) if _is_alone(check) else check
+        for check in checks
+        if check.subject not in references
+    ]
+    verdicts = dict.fromkeys(references, Verdict.PASS) | {c.subject: c.verdict for c in checks}
+    return Judgement(
+        checks=checks,
+        patterns=list(filter(None, [pattern(verdicts)])),
+        references=references,
+        left_out=left_out,
+    )
+
+
+def _holder_of(name: str, everything: list[Configuration]) -> Configuration:
+    for configuration in everything:
+        if configuration.name == name:
+            return configuration
+    runs = [(run, configuration) for configuration in everything for run in configuration.runs]
+    return runs[find_by_name([(run.row["run_id"], run.name) for run, _ in runs], name)][1]
+
+
+def _check_family(family: list[Configuration], tolerances: Tolerances) -> list[Check]:
+    """The simplest first. One that fails is nobody's reference, or it would spread its verdict."""
+    simplest: dict[Hashable, Configuration] = {}
+    checks = []
+    for configuration in sorted(family, key=lambda c: (not _has_completed(c), c.first.simplicity)):
+        keys = [*(_all_but(aspect, configuration) for aspect in _ASPECTS), None]
+        found = (simplest[key] for key in keys if key in simplest)
+        checks.append(_check(configuration, next(found, None), tolerances))
+        has_losses = any(not run.losses.empty for run in configuration.runs)
+        if has_losses and checks[-1].verdict != Verdict.FAIL:
+            for key in keys:
+                simplest.setdefault(key, configuration)
+    return checks
+
+
+def _has_completed(configuration: Configuration) -> bool:
+    return any(run.completed for run in configuration.runs)
+
+
+def _all_but(aspect: str, configuration: Configuration) -> Hashable:
+    return aspect, *(of(configuration) for name, of in _ASPECTS.items() if name != aspect)
+
+
+def _check(
+    subject: Configuration, reference: Configuration | None, tolerances: Tolerances
+) -> Check:
+    kind = "run"
+    if reference:
+        kind = next((name for name, of in _ASPECTS.items() if of(subject) != of(reference)), kind)
+    return Check(kind, subject, reference, judge_loss(subject, reference, tolerances))
+
+
+def _is_alone(check: Check) -> bool:
+    return check.reference is None and check.verdict != Verdict.FAIL
+
+
+def _explained(check: Check, everything: list[Configuration]) -> Check:
+    subject = check.subject
+    message = "It has no reference."
+    remedy = "Add a run of the same model to compare it with: another layout, or one without FP8."
+    others = [c for c in everything[:_NEIGHBOURS] if c is not subject]
+    unlike = [(found, c) for c in others if (found := differences(subject, c))]
+    if "undescribed" in subject.settings:
+        message = "It has no reference, since its log does not say what it trained."
+        remedy = "Name the reference with --reference RUN."
+    elif not _has_completed(subject):
+        message = f"It has no reference, and it is {subject.first.row['status']}."
+    elif unlike:
+        found, nearest = min(unlike, key=lambda item: len(item[0]))
+        message += f" The nearest, {nearest.name}, was not trained alike: {listed(found)}."
+    return replace(check, ruling=replace(check.ruling, message=message, remedy=remedy))

@@ -1,0 +1,84 @@
+"""Runs that differ only in their seed, which are judged together."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.comparison import decides_model, decides_training, fingerprint, grouped
+
+SEED = "train.seed"
+LAYOUT = ("gpus", "dp", "tp", "pp", "sp", "vpp", "cp", "ep")
+_SEED_IN_NAME = re.compile(r"[_-]?seed[-_=]?\d+")
+
+
+@dataclass(frozen=True, eq=False)
+class Configuration:
+    runs: list[ComparedRun]  # one a seed
+    generation: int = 0  # how often these seeds were run before
+
+    @property
+    def first(self) -> ComparedRun:
+        return self.runs[0]
+
+    @cached_property
+    def name(self) -> str:
+        names = {_SEED_IN_NAME.sub("", run.name) for run in self.runs}
+        if len(self.runs) == 1:
+            return self.first.name
+        if len(names) == 1 and any(names):
+            return names.pop()
+        return os.path.commonprefix([run.name for run in self.runs]) + "*"  # noqa: RUF071
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """With the hardware, and without the seed."""
+        return _settings(self.first)
+
+    @cached_property
+    def training(self) -> dict[str, Any]:
+        """What makes it another model, or trains it otherwise."""
+        return {key: value for key, value in self.settings.items() if shapes_training(key)}
+
+    @cached_property
+    def means(self) -> dict[str, Any]:
+        """The ways of doing the same, apart from the layout and the precision."""
+        return {k: v for k, v in self.settings.items() if not (shapes_training(k) or _of_fp8(k))}
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if _of_fp8(key)}
+
+
+def shapes_training(key: str) -> bool:
+    of_the_run = key in ("undescribed", "model") or decides_model(key) or decides_training(key)
+    return of_the_run and key not in ("train.log_interval", "parity")
+
+
+def _of_fp8(key: str) -> bool:
+    return "fp8" in key or "fp4" in key
+
+
+def _settings(run: ComparedRun) -> dict[str, Any]:
+    settings, row = run.settings, run.row
+    settings.pop(SEED, None)
+    if "model.hidden_size" not in settings:  # a log that does not say what it trained
+        settings |= {"model": row["model"]} if row["model"] else {"undescribed": row["run_id"]}
+    return settings | ({"hardware": row["hardware"]} if row["hardware"] else {})
+
+
+def configurations(runs: Iterable[ComparedRun]) -> list[Configuration]:
+    """A seed that comes again is no new sample of the noise, so it starts another generation."""
+    seen: Counter[object] = Counter()
+
+    def key(run: ComparedRun) -> tuple[object, int]:
+        same = run.layout, run.row["gpus"], run.variant, fingerprint(_settings(run))
+        seed = run.settings.get(SEED, run.curve.loss.tobytes())
+        seen[same, seed] += 1
+        return same, seen[same, seed] - 1
+
+    return [Configuration(own, generation) for (_, generation), own in grouped(runs, key).items()]

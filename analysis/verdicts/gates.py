@@ -1,0 +1,142 @@
+"""Whether step time, memory or the FP8 speed-up has got worse."""
+
+import statistics
+from collections.abc import Sequence
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.formats import percent, signed_percent
+from megasweep.analysis.timing import Estimate
+from megasweep.analysis.verdicts.configurations import Configuration
+from megasweep.analysis.verdicts.likeness import differences, listed
+from megasweep.analysis.verdicts.records import Evidence, Ruling, Verdict
+from megasweep.analysis.verdicts.tolerances import Tolerances
+
+_WORK = ("model.", "train.global_batch_size")
+_LEAVE_OUT = "Compare like with like, or leave this gate out with --gate."
+_LONGER = "Time more steps, on a quiet machine."
+
+
+def judge_step_time(
+    new: Configuration, old: Configuration, tolerances: Tolerances
+) -> Ruling | None:
+    """None where the old side has nothing to hold the new one to."""
+    ours, theirs = _pace(new), _pace(old)
+    if theirs is None:
+        return None
+    if unlike := _unlike(new, old):
+        return unlike
+    if ours is None:
+        return Ruling(Verdict.INCONCLUSIVE, "It has no step time.", remedy="Let it complete.")
+    device = new.first.row["device"]
+    step = "A step on the CPU" if device == "cpu" else "A step"
+    what = f"{step} takes {ours.value:,.1f} ms against {theirs.value:,.1f}:"
+    return _no_more_than(tolerances.time_margin_on(device), ours.ratio_to(theirs), what)
+
+
+def judge_speedup(
+    new: tuple[Configuration, Configuration],
+    old: tuple[Configuration, Configuration],
+    tolerances: Tolerances,
+) -> Ruling | None:
+    """Each side is an FP8 configuration and its twin."""
+    ours, theirs = _speedup(*new), _speedup(*old)
+    if not (ours and theirs) or _unlike(new[0], old[0]):
+        return None  # their step times' own gates say why
+    what = f"FP8's speed-up over its twin is {ours.value:.2f} against {theirs.value:.2f}"
+    margin = tolerances.time_margin_on(new[0].first.row["device"])
+    return _no_more_than(
+        margin, theirs.ratio_to(ours), f"{what}, which changes its relative time by"
+    )
+
+
+def judge_memory(new: Configuration, old: Configuration, tolerances: Tolerances) -> Ruling | None:
+    ours, theirs = _hungriest(new), _hungriest(old)
+    if theirs is None:
+        return None
+    if unlike := _unlike(new, old):
+        return unlike
+    if ours is None:
+        return Ruling(Verdict.INCONCLUSIVE, "It logged no peak memory.", remedy=_LEAVE_OUT)
+    now, before = ours.row["peak_memory_mb"], theirs.row["peak_memory_mb"]
+    what = f"Peak memory is {now:,.0f} MiB against {before:,.0f}"
+    ruling = _no_more_than(tolerances.memory_margin, Estimate(*[now / before] * 3), f"{what}:")
+    # A figure that may be too low cannot acquit the new side, nor convict it for the old.
+    low, other = (ours, theirs) if ruling.verdict == Verdict.PASS else (theirs, ours)
+    if why := _why_too_low(low, other):
+        return Ruling(Verdict.INCONCLUSIVE, f"{what}, but {why}.", ruling.evidence, _LEAVE_OUT)
+    return ruling
+
+
+def _why_too_low(run: ComparedRun, other: ComparedRun) -> str | None:
+    if run.row["peak_memory_is_early"] and not other.row["peak_memory_is_early"]:
+        return f"{run.name} read its peak only after the first step"
+    if run.row["dialect"] == "golden" != other.row["dialect"] and other.row["pp"] != 1:
+        return "golden values hold the last rank's peak, and a log every stage's"
+    return None
+
+
+def _hungriest(configuration: Configuration) -> ComparedRun | None:
+    known = (run for run in configuration.runs if run.row["peak_memory_mb"])
+    return max(known, key=lambda run: run.row["peak_memory_mb"], default=None)
+
+
+def _unlike(new: Configuration, old: Configuration) -> Ruling | None:
+    found = [text for text in differences(new, old) if text.startswith(_WORK)]
+    ours, theirs = (side.first.row for side in (new, old))
+    # A sweep names its hardware file, and a log its GPU.
+    for now, before in (
+        (ours["versions"].get("gpu"), theirs["versions"].get("gpu")),
+        (ours["device"], theirs["device"]),
+        (_planned(new), _planned(old)),
+    ):
+        if now and before and now != before:
+            found.insert(0, f"the hardware is {now}, against {before}")
+            break
+    if ours["gpus"] and theirs["gpus"] and ours["gpus"] != theirs["gpus"]:
+        found.append(f"gpus is {ours['gpus']}, against {theirs['gpus']}")
+    message = f"The runs do not compare: {listed(found)}."
+    return Ruling(Verdict.INCONCLUSIVE, message, remedy=_LEAVE_OUT) if found else None
+
+
+def _planned(configuration: Configuration) -> object:
+    return configuration.settings.get("hardware") if "parity" in configuration.settings else None
+
+
+def _pace(configuration: Configuration) -> Estimate | None:
+    return _pooled([run.pace for run in configuration.runs if run.pace])
+
+
+def _pooled(paces: Sequence[Estimate]) -> Estimate | None:
+    """Runs differ by more than the steps of one run do, so the interval spans their medians."""
+    if not paces:
+        return None
+    values = [pace.value for pace in paces]
+    lows, highs = [p.low for p in paces if p.low], [p.high for p in paces if p.high]
+    if not (lows and highs):
+        return Estimate(statistics.median(values))
+    low, high = statistics.median(lows), statistics.median(highs)
+    return Estimate(statistics.median(values), min(low, *values), max(high, *values))
+
+
+def _speedup(fp8: Configuration, twin: Configuration) -> Estimate | None:
+    ours, theirs = _pace(fp8), _pace(twin)
+    return theirs.ratio_to(ours) if ours and theirs else None
+
+
+def _no_more_than(margin: float, ratio: Estimate, what: str) -> Ruling:
+    gap = ratio.value - 1
+    found = f"{what} {signed_percent(gap)}"
+    if ratio.low is None or ratio.high is None:
+        message = f"{found}, from too few steps to rule out chance."
+        return Ruling(Verdict.INCONCLUSIVE, message, Evidence(gap=gap, margin=margin), _LONGER)
+    low, high, limit = ratio.low - 1, ratio.high - 1, f"the margin of {percent(margin)}"
+    evidence = Evidence(gap=gap, gap_low=low, gap_high=high, margin=margin)
+    if low < high:
+        found += f" ({signed_percent(low)} to {signed_percent(high)})"
+    if low > margin:
+        return Ruling(Verdict.FAIL, f"{found}, over {limit}.", evidence)
+    if high > margin:
+        return Ruling(
+            Verdict.INCONCLUSIVE, f"{found}, which may be over {limit}.", evidence, _LONGER
+        )
+    return Ruling(Verdict.PASS, f"{found}, not over {limit}.", evidence)

@@ -1,0 +1,163 @@
+"""Whether a configuration trains the same model as its reference."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from megasweep.analysis.formats import percent, signed_percent
+from megasweep.analysis.verdicts import mishaps
+from megasweep.analysis.verdicts.configurations import Configuration
+from megasweep.analysis.verdicts.likeness import Likeness, differences, likeness, listed
+from megasweep.analysis.verdicts.noise import Gap, gap_of, shared_iterations
+from megasweep.analysis.verdicts.pairs import Pair, paired
+from megasweep.analysis.verdicts.records import Evidence, Ruling, Verdict
+from megasweep.analysis.verdicts.tight import parting
+from megasweep.analysis.verdicts.tolerances import Tolerances
+
+# Where the noise was not measured, it is taken to be less than this share of the loss.
+_MOST_NOISE = 0.02
+_REPEAT = "Run both sides on the same 3 seeds or more: repeats=3."
+_ALIKE = "Start both sides from one checkpoint: parity=true."
+_TOO_CLOSE = "The gap is too near the margin for repeats to settle. Train for longer."
+_FINISH = "Run the sweep's command again, or wait for it."
+
+
+def judge_loss(
+    subject: Configuration, reference: Configuration | None, tolerances: Tolerances
+) -> Ruling:
+    ruling = (
+        _compared(subject, reference, tolerances)
+        if reference
+        else Ruling(Verdict.INCONCLUSIVE, "It has no reference.")
+    )
+    if faults := mishaps.faults(subject):
+        also = [ruling.message] if ruling.verdict == Verdict.FAIL else []
+        return Ruling(Verdict.FAIL, faults[0], ruling.evidence, notes=(*faults[1:], *also))
+    return ruling
+
+
+def _compared(subject: Configuration, reference: Configuration, tolerances: Tolerances) -> Ruling:
+    matched = paired(subject, reference)
+    pairs = [pair for pair in matched if len(pair.iterations)]
+    if not (pairs and len(shared_iterations(pairs))):
+        return _nothing_shared(subject, reference)
+    gap, alike = gap_of(pairs), likeness(pairs)
+    evidence = _evidence(pairs, gap)
+    if unlike := differences(subject, reference):
+        other = "saw other data" if unlike[0].startswith("data.") else "were not trained alike"
+        message = f"The runs {other}: {listed(unlike)}."
+        return Ruling(Verdict.INCONCLUSIVE, message, evidence, "Give both sides the same settings.")
+    ruling = _by_curves(pairs, gap, alike, evidence, tolerances)
+    used = {pair.run for pair in pairs}
+    doubts = [text for pair in pairs for text in mishaps.doubts(pair, tolerances.margin)]
+    doubts += [
+        f"{run.name} has no steps to compare on its seed."
+        for run in subject.runs
+        if run not in used
+    ]
+    remarks = dict.fromkeys(text for pair in pairs for text in mishaps.remarks(pair))
+    notes = (*ruling.notes, *alike.caveats, *remarks)
+    if doubts and ruling.verdict == Verdict.PASS:
+        is_unfinished = not all(side.completed for pair in matched for side in pair.sides)
+        remedy = _FINISH if is_unfinished else "Look at those steps, and run it again."
+        notes = (*doubts[1:], f"Otherwise: {ruling.message}", *notes)
+        return Ruling(Verdict.INCONCLUSIVE, doubts[0], ruling.evidence, remedy, notes)
+    return replace(ruling, notes=(*doubts, *notes))
+
+
+def _nothing_shared(subject: Configuration, reference: Configuration) -> Ruling:
+    for run in (*subject.runs, *reference.runs):
+        if run.losses.empty:
+            message = f"{run.name} has logged no loss: it is {run.row['status']}."
+            return Ruling(Verdict.INCONCLUSIVE, message, remedy=_FINISH)
+    message = "The runs have no logged step in common."
+    return Ruling(Verdict.INCONCLUSIVE, message, remedy="Log the same steps on both sides.")
+
+
+def _evidence(pairs: list[Pair], gap: Gap) -> Evidence:
+    shared, reach = shared_iterations(pairs), gap.reach
+    steps = int(shared[-1] - shared[0]) + min(int(shared[0]), pairs[0].run.averages_over)
+    tokens = steps * max(side.tokens_per_step for side in pairs[0].sides)
+    return Evidence(
+        gap=gap.value,
+        gap_low=None if reach is None else gap.value - reach,
+        gap_high=None if reach is None else gap.value + reach,
+        trend=gap.trend,
+        largest_difference=max(float(np.abs(np.subtract(*p.losses)).max()) for p in pairs),
+        steps=steps,
+        tokens=tokens or None,
+        repeats=len(pairs),
+    )
+
+
+def _by_curves(
+    pairs: list[Pair], gap: Gap, alike: Likeness, evidence: Evidence, tolerances: Tolerances
+) -> Ruling:
+    partings = [found for pair in pairs if (found := parting(pair, tolerances))]
+    first = min(partings, key=lambda p: (p.could_be_rounding, p.iteration), default=None)
+    loss = float(np.abs(pairs[0].losses[1]).mean()) or 1
+    tight = replace(
+        evidence, method="tight", detectable_gap=tolerances.atol / loss + tolerances.rtol
+    )
+    if alike.may_match and not first:
+        return _matching(pairs[0], tight)
+    notes: tuple[str, ...] = ()
+    if alike.must_match and first:
+        evidence = replace(evidence, parts_at=first.iteration)
+        if not first.could_be_rounding:
+            message = (
+                f"It parts from its reference {first.description}. "
+                f"The losses differ by up to {tight.largest_difference:.1e}."
+            )
+            return Ruling(Verdict.FAIL, message, replace(tight, parts_at=first.iteration))
+        notes = (f"It parts {first.description}, as late and as gradually as rounding can.",)
+    evidence = replace(
+        evidence, method="noise", margin=tolerances.margin, detectable_gap=gap.detectable
+    )
+    if scaled := mishaps.scaled_gradients(pairs):
+        verdict = Verdict.INCONCLUSIVE if alike.started_apart else Verdict.FAIL
+        return Ruling(verdict, scaled, evidence, _ALIKE if alike.started_apart else None, notes)
+    verdict, message, remedy = _against_noise(gap, alike, tolerances.margin)
+    return Ruling(verdict, message, evidence, remedy, notes)
+
+
+def _matching(pair: Pair, evidence: Evidence) -> Ruling:
+    if (
+        pair.run.uses_fp8
+        and pair.reference.row["fp8"] == "none"
+        and not evidence.largest_difference
+    ):
+        message = "Its losses equal those without FP8 to the last digit, so FP8 cannot have run."
+        return Ruling(Verdict.INCONCLUSIVE, message, evidence, "Check that TE's layers are in use.")
+    has_norms = np.isfinite(np.add(*pair.grad_norms)).any()
+    return Ruling(
+        Verdict.PASS,
+        f"{'Loss and gradient norm match' if has_norms else 'The loss matches'} at every step. "
+        f"The losses differ by at most {evidence.largest_difference:.1e}.",
+        evidence,
+    )
+
+
+def _against_noise(gap: Gap, alike: Likeness, margin: float) -> tuple[Verdict, str, str | None]:
+    size, reach = abs(gap.value), gap.reach
+    found, limit = f"The gap is {signed_percent(gap.value)}", f"the margin of {percent(margin)}"
+    if reach is None:
+        least = min(value * np.sign(gap.value) for _, _, value in gap.stretches)
+        if least > margin + _MOST_NOISE and not alike.started_apart:
+            return Verdict.FAIL, f"{found}: too far outside {limit} to be noise.", None
+        remedy = f"{_ALIKE} {_REPEAT}" if alike.started_apart else _REPEAT
+        return Verdict.INCONCLUSIVE, f"{found}, but one seed does not show the noise.", remedy
+    found += f" ({signed_percent(gap.value - reach)} to {signed_percent(gap.value + reach)})"
+    if size - reach > margin:
+        return Verdict.FAIL, f"{found}, outside {limit}.", None
+    if size + reach >= margin:
+        repeats = gap.repeats_to_settle(margin)
+        remedy = f"About repeats={repeats} would settle it." if repeats else _TOO_CLOSE
+        return Verdict.INCONCLUSIVE, f"{found}, which may be either side of {limit}.", remedy
+    start, end, value = max(gap.stretches, key=lambda stretch: abs(stretch[2]))
+    if abs(value) > margin:
+        message = (
+            f"{found}, but {signed_percent(value)} in steps {start} to {end}, outside {limit}."
+        )
+        return Verdict.INCONCLUSIVE, message, "Train for longer, to see whether that lasts."
+    return Verdict.PASS, f"{found}, inside {limit}.", None

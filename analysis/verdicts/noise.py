@@ -1,0 +1,112 @@
+"""The gap between two sets of runs, against the noise between their seeds.
+
+Successive steps are correlated, so each run counts as one sample: its mean loss over the second
+half of the steps. docs/verdicts.md gives the method and its error rates.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from megasweep.analysis.curve import Ints
+from megasweep.analysis.timing import Floats
+from megasweep.analysis.verdicts.pairs import Pair
+
+# Two intervals are tried, so each is held to half of the 5% that an end may be wrong.
+_CONFIDENCE = 0.975
+_POWER = 0.8
+_STRETCHES = 5
+_MOST_REPEATS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gap:
+    """As shares of the reference's loss."""
+
+    value: float
+    trend: float | None  # its change from the first to the last of `iterations`
+    stretches: list[tuple[int, int, float]]  # the first and last iteration, and the gap there
+    iterations: Ints
+    repeats: int
+    error: float | None = None  # the standard error, which one repeat does not have
+    freedom: float = 0
+
+    @property
+    def reach(self) -> float | None:
+        return None if self.error is None else _t(self.freedom) * self.error
+
+    @property
+    def detectable(self) -> float | None:
+        """The smallest true gap that the interval would usually tell from 0."""
+        if self.error is None:
+            return None
+        return (_t(self.freedom) + _t(self.freedom, _POWER)) * self.error
+
+    def repeats_to_settle(self, margin: float) -> int | None:
+        """If the gap and the spread stay as they are."""
+        spread, room = (self.error or 0) * math.sqrt(self.repeats), abs(margin - abs(self.value))
+        enough = (
+            n
+            for n in range(self.repeats + 1, _MOST_REPEATS + 1)
+            if (_t(n - 1) + _t(n - 1, _POWER)) * spread / math.sqrt(n) < room
+        )
+        return next(enough, None)
+
+
+def _t(freedom: float, level: float = _CONFIDENCE) -> float:
+    return float(stdtrit(freedom, level))
+
+
+def shared_iterations(pairs: list[Pair]) -> Ints:
+    shared = pairs[0].iterations
+    for pair in pairs[1:]:
+        shared = np.intersect1d(shared, pair.iterations, assume_unique=True)
+    return shared
+
+
+def gap_of(pairs: list[Pair]) -> Gap:
+    shared = shared_iterations(pairs)
+    iterations = shared[len(shared) // 2 :]
+    both = [np.array(p.losses)[:, np.searchsorted(p.iterations, iterations)] for p in pairs]
+    ours, theirs = np.stack(both, axis=1)
+    scale = float(np.abs(theirs).mean()) or 1
+    by_step = (ours - theirs).mean(axis=0) / scale
+    parts = np.array_split(np.arange(len(iterations)), min(_STRETCHES, len(iterations)))
+    error, freedom = _error(ours.mean(axis=1) / scale, theirs.mean(axis=1) / scale)
+    return Gap(
+        value=float(by_step.mean()),
+        trend=_trend(iterations, by_step),
+        stretches=[
+            (int(iterations[p[0]]), int(iterations[p[-1]]), float(by_step[p].mean())) for p in parts
+        ],
+        iterations=iterations,
+        repeats=len(pairs),
+        error=error,
+        freedom=freedom,
+    )
+
+
+def _trend(iterations: Ints, gaps: Floats) -> float | None:
+    if len(gaps) < 2:
+        return None
+    centred = (iterations - iterations.mean()) / (iterations[-1] - iterations[0])
+    return float(centred @ gaps / (centred @ centred))
+
+
+def _error(ours: Floats, theirs: Floats) -> tuple[float | None, float]:
+    """The standard error and its degrees of freedom, paired or not, whichever says more.
+
+    Pairing removes what a seed does to both sides. Where that is little, it only halves the
+    degrees of freedom, which with three seeds costs dearly.
+    """
+    n = len(ours)
+    if n < 2:
+        return None, 0
+    estimates = [(float((ours - theirs).std(ddof=1)) / math.sqrt(n), n - 1.0)]
+    variances = np.array([ours.var(ddof=1), theirs.var(ddof=1)]) / n
+    if squares := float((variances**2).sum()):  # Welch's
+        total = float(variances.sum())
+        estimates.append((math.sqrt(total), total**2 / squares * (n - 1)))
+    return min(estimates, key=lambda estimate: estimate[0] * _t(estimate[1]))

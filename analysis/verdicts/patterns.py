@@ -1,0 +1,60 @@
+"""The setting that failures line up with."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+
+from megasweep.analysis.formats import plain
+from megasweep.analysis.verdicts.configurations import LAYOUT, Configuration
+from megasweep.analysis.verdicts.records import Verdict
+
+_MOST_ALTERNATIVES = 3
+_MOST_TO_COMBINE = 40
+
+
+def pattern(verdicts: Mapping[Configuration, Verdict]) -> str | None:
+    """Such as `all 6 runs with sp fail; all 9 without it pass`."""
+    failing = {c for c, verdict in verdicts.items() if verdict == Verdict.FAIL}
+    if not 0 < len(failing) < len(verdicts):
+        return None
+    holders: dict[str, set[Configuration]] = {}
+    for configuration in verdicts:
+        for trait in _traits(configuration):
+            holders.setdefault(trait, set()).add(configuration)
+    shared = [t for t, own in holders.items() if failing <= own and len(own) < len(verdicts)]
+    telling = [trait for trait in shared if holders[trait] == failing]
+    if not telling and len(failing) > 1:
+        both = itertools.combinations(shared[:_MOST_TO_COMBINE], 2)
+        telling = [f"{a} and {b}" for a, b in both if holders[a] & holders[b] == failing][:1]
+    if not telling:
+        return None
+    by_setting: dict[str, str] = {}
+    for trait in telling:  # `tp>1` says all that `tp=2` would, and `FP8` all that its recipe would
+        by_setting.setdefault(
+            re.split("[.=>]" if trait.startswith("fp8") else "[=>]", trait.lower())[0], trait
+        )
+    first, *others = list(by_setting.values())[:_MOST_ALTERNATIVES]
+    bad = sum(len(c.runs) for c in failing)
+    rest = sum(len(c.runs) for c in verdicts) - bad
+    with_it = f"all {bad} runs with {first} fail" if bad > 1 else f"the one run with {first} fails"
+    if Verdict.INCONCLUSIVE in verdicts.values():
+        without = f"none of the {rest} without it does"
+    else:
+        without = f"all {rest} without it pass" if rest > 1 else "the one without it passes"
+    same = f"; {' and '.join(others)} would divide them the same way" if others else ""
+    return f"{with_it}; {without}{same}"
+
+
+def _traits(configuration: Configuration) -> Iterator[str]:
+    row = configuration.first.row
+    if row["sp"]:
+        yield "sp"
+    if configuration.first.uses_fp8:
+        yield from ("FP8", f"fp8={row['fp8']}")
+    for axis in LAYOUT[1:] + LAYOUT[:1]:
+        if axis != "sp" and (row[axis] or 1) > 1:
+            yield from (f"{axis}>1", f"{axis}={row[axis]}")
+    yield from (f"{key}={row[key]}" for key in ("dtype", "impl", "model") if row[key])
+    for key, value in configuration.settings.items():
+        if not (key.endswith(".digest") or key.startswith("model.") or key == "undescribed"):
+            yield f"{key}={plain(value)}"

@@ -1,0 +1,109 @@
+"""What a verdict holds. docs/verdicts.md describes the fields, which are those of the JSON."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.verdicts.configurations import Configuration
+
+
+class Verdict(StrEnum):
+    """The gravest first."""
+
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+    PASS = "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.INCONCLUSIVE: 3}[self]
+
+
+def gravest(verdicts: Iterable[Verdict]) -> Verdict:
+    """Of nothing, nothing is known."""
+    return min(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """Gaps are shares of the reference's value. What was not measured is None."""
+
+    method: str | None = None
+    gap: float | None = None
+    gap_low: float | None = None
+    gap_high: float | None = None
+    margin: float | None = None
+    detectable_gap: float | None = None
+    trend: float | None = None
+    largest_difference: float | None = None
+    parts_at: int | None = None
+    steps: int | None = None
+    tokens: int | None = None
+    repeats: int | None = None
+
+
+@dataclass(frozen=True)
+class Ruling:
+    verdict: Verdict
+    message: str
+    evidence: Evidence = Evidence()
+    remedy: str | None = None  # what would settle it
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Check:
+    kind: str
+    subject: Configuration
+    reference: Configuration | None
+    ruling: Ruling
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.ruling.verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """A version, variable or argument that differs between two sides."""
+
+    kind: str
+    name: str
+    old: str | None
+    new: str | None
+    runs: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement:
+    checks: list[Check]
+    patterns: list[str]  # the settings that failures line up with
+    references: list[Configuration] = field(default_factory=list)  # that have none themselves
+    left_out: dict[ComparedRun, str] = field(default_factory=dict)  # with the reason
+    only_old: list[ComparedRun] = field(default_factory=list)
+    only_new: list[ComparedRun] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        return gravest(check.verdict for check in self.checks)
+
+    @property
+    def gravest_first(self) -> list[Check]:
+        return sorted(self.checks, key=lambda check: list(Verdict).index(check.verdict))
+
+    @property
+    def tally(self) -> str:
+        counts = Counter(check.verdict for check in self.gravest_first)
+        return ", ".join(f"{n} {verdict}" for verdict, n in counts.items()) or "nothing to compare"
+
+    @cached_property
+    def by_run(self) -> dict[ComparedRun, list[Check]]:
+        found: dict[ComparedRun, list[Check]] = {}
+        for check in self.gravest_first:
+            for run in check.subject.runs:
+                found.setdefault(run, []).append(check)
+        return found

@@ -1,0 +1,41 @@
+"""`megasweep baseline`."""
+
+import argparse
+
+from megasweep.analysis.formats import count
+from megasweep.commands.outputs import keep_inputs, output_path, skipped_lines
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import write_json
+from megasweep.terminal import say
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megasweep baseline",
+        description="Save what `megasweep compare` needs of some runs, as a small file to commit.",
+    )
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a sweep folder, or logs")
+    parser.add_argument(
+        "-o", "--output", default="baseline.json", metavar="FILE", help="a .json file"
+    )
+    args = parser.parse_intermixed_args(arguments)
+    output = output_path("-o", args.output)
+    if output.suffix != ".json":
+        raise UsageError(f"-o {output} must name a .json file.")
+    from megasweep.analysis.baselines import baseline_of  # after parsing, for a quick --help
+    from megasweep.analysis.comparison import compared_runs
+    from megasweep.analysis.frames import load
+
+    results = load(*args.paths, progress=True)
+    keep_inputs("-o", output, results)
+    runs = compared_runs(results)
+    if all(run.losses.empty for run in runs):
+        raise UsageError("No run has logged a loss yet, so there is nothing to save.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_json(output, baseline_of(runs))
+    for line in skipped_lines(results):
+        say(line)
+    for run in (run for run in runs if not run.completed):
+        say(f"{run.name} has not completed: it is {run.row['status']}.")
+    say(f"Saved {count(len(runs), 'run')} in {output}")
+    return 0

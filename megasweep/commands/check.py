@@ -1,0 +1,18 @@
+"""`megasweep check`."""
+
+from megasweep.commands.judging import pronounce, tolerances_in, verdict_parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = verdict_parser("check", "Say whether each run trains the same model as its reference.")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a sweep folder, or logs")
+    parser.add_argument("--reference", metavar="RUN", help="compare every run with this one")
+    args = parser.parse_intermixed_args(arguments)
+    tolerances = tolerances_in(args)
+    from megasweep.analysis.comparison import compared_runs  # after parsing, for a quick --help
+    from megasweep.analysis.frames import load
+    from megasweep.analysis.verdicts.check import check_runs
+
+    results = load(*args.paths, progress=True)
+    judgement = check_runs(compared_runs(results), tolerances, args.reference)
+    return pronounce(judgement, args, "check", [results])

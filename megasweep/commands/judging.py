@@ -1,0 +1,87 @@
+"""What `check` and `compare` share: their tolerances, and the ways to give a verdict."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from megasweep.analysis.verdicts.tolerances import Tolerances
+from megasweep.commands.outputs import keep_inputs, output_path, skipped_lines
+from megasweep.sweeps.files import write_atomically
+from megasweep.terminal import print_json, say, warn
+
+if TYPE_CHECKING:
+    from megasweep.analysis.frames import Results
+    from megasweep.analysis.verdicts.records import Judgement
+
+
+def share(text: str) -> float:
+    """`0.005` or `0.5%`. Argparse's error would not say that."""
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no share, such as 0.5% or 0.005") from None
+    if value >= 1 and not text.endswith("%"):
+        raise argparse.ArgumentTypeError(f"{text} would be {100 * value:g}%. Did you mean {text}%?")
+    return value
+
+
+def verdict_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"megasweep {command}",
+        description=description,
+        epilog="The exit code is 0 for pass, 1 for fail and 3 for inconclusive.",
+    )
+    add, default = parser.add_argument, Tolerances()
+    add(
+        "--margin",
+        type=share,
+        metavar="SHARE",
+        help=f"the gap in loss that is allowed (default: {100 * default.margin:g}%%)",
+    )
+    add("--atol", type=float, metavar="X", help=f"on the loss, in fp32 (default: {default.atol:g})")
+    add("--rtol", type=float, metavar="X", help=f"on the loss, in fp32 (default: {default.rtol:g})")
+    add(
+        "--grad-rtol",
+        type=float,
+        metavar="X",
+        help=f"on the gradient norm (default: {default.grad_rtol:g})",
+    )
+    add("--json", action="store_true", help="print JSON")
+    add("--junit", metavar="FILE", help="also write JUnit XML, with a case for each run")
+    add("--markdown", metavar="FILE", help="also write a summary")
+    return parser
+
+
+def tolerances_in(args: argparse.Namespace) -> Tolerances:
+    given = {
+        field.name: getattr(args, field.name, None) for field in dataclasses.fields(Tolerances)
+    }
+    return Tolerances(**{name: value for name, value in given.items() if value is not None})
+
+
+def pronounce(
+    judgement: "Judgement", args: argparse.Namespace, command: str, inputs: Iterable["Results"]
+) -> int:
+    """Returns the exit code."""
+    from megasweep.analysis.verdicts import outputs
+
+    inputs = list(inputs)
+    writers = {
+        "--junit": (args.junit, outputs.as_junit(judgement, f"megasweep.{command}")),
+        "--markdown": (args.markdown, outputs.as_markdown(judgement)),
+    }
+    for flag, (given, content) in writers.items():
+        if given is not None:
+            path = output_path(flag, given)
+            keep_inputs(flag, path, *inputs)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, content)
+    for results in inputs:
+        for line in skipped_lines(results):
+            warn(line)
+    if args.json:
+        print_json(outputs.as_json(judgement))
+    else:
+        say(outputs.as_text(judgement))
+    return judgement.verdict.exit_code
