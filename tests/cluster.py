@@ -38,6 +38,19 @@ def power(action, node):
     slurm(ROOT / "tests/slurm-sandbox", f"node-{action}", SANDBOX, node)
 
 
+def return_to_service(node):
+    """As its administrator would, if Slurm does not by itself."""
+
+    def is_usable():
+        state = slurm("sinfo", "--noheader", f"--nodes={node}", "--format=%T")
+        if state.startswith(("drain", "down")) and not state.endswith("*"):
+            with contextlib.suppress(subprocess.CalledProcessError):  # it was just ahead of us
+                slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
+        return state in ("idle", "mixed", "allocated")
+
+    wait_until(is_usable)
+
+
 def freeze_at(out, iteration, attempt=1):
     """Stop a sweep's one run once it has logged `iteration`, and return its ranks in order."""
 

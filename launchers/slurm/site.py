@@ -36,6 +36,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Node:
+    name: str
     gpus: int
     cpus: int
     usable: bool
@@ -58,6 +59,7 @@ class Site:
             raise UsageError(f"Unknown partition {unknown[0]!r}. {choices(unknown[0], names)}")
         found = {
             name: Node(
+                name=name,
                 gpus=sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[(,]|$)", gres))),
                 cpus=int(cpus.rstrip("+")),
                 usable=state.rstrip("+-~#") in _USABLE,
@@ -66,6 +68,11 @@ class Site:
             if partition.rstrip("*") in chosen
         }
         return list(found.values())
+
+    @functools.cached_property
+    def _excluded(self) -> set[str]:
+        given = self.launcher.sbatch.get("exclude") or self.launcher.exclude
+        return set(slurm("scontrol", "show", "hostnames", str(given)).split() if given else ())
 
     @functools.cached_property
     def max_array_size(self) -> int:
@@ -133,7 +140,8 @@ class Site:
             if is_submit_limit(refusal):
                 return None
             gpus = shape.gpus_per_node if self.gpu_options(shape) else 0
-            large = [n for n in nodes if n.gpus >= gpus and n.cpus >= shape.cpus_per_node]
+            allowed = (node for node in nodes if node.name not in self._excluded)
+            large = [n for n in allowed if n.gpus >= gpus and n.cpus >= shape.cpus_per_node]
             only_down = sum(node.usable for node in large) < shape.nodes <= len(large)
             if only_down and "not available" in str(refusal):
                 return (

@@ -8,7 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megasweep import load
-from tests.cluster import ON_SLURM, accounted, finish, freeze_at, power, queue, slurm
+from tests.cluster import (
+    ON_SLURM,
+    accounted,
+    finish,
+    freeze_at,
+    power,
+    queue,
+    return_to_service,
+    slurm,
+)
 from tests.helpers import losses, megasweep, statuses, wait_until
 
 pytestmark = pytest.mark.training
@@ -82,8 +91,11 @@ def lose_node(sweep, nodes, victim):
     sweep.submit(nodes, *TWO_NODES, SAVING)
     freeze_at(sweep.out, 5)
     power("kill", victim)
-    wait_until(lambda: "down" in slurm("sinfo", "-h", "-n", victim, "-o", "%T"))
-    power("start", victim)
+    try:  # sinfo has one word for a state, and `drained` would hide `down`
+        wait_until(lambda: "State=DOWN" in slurm("scontrol", "show", "node", victim))
+    finally:
+        power("start", victim)
+        return_to_service(victim)
     finish(sweep.out, 0)
 
 

@@ -111,6 +111,9 @@ def test_a_drained_node_is_waited_for():
     slurm("scontrol", "update", "node=n4", "state=drain", "reason=test")
     try:
         assert "will wait for nodes" in megasweep("run", *HELD, "gpus=16").stdout
+        two_left = ["run", *HELD, "launcher.exclude=n[1-2]"]
+        assert "will wait for nodes" in megasweep(*two_left, "gpus=8").stdout
+        assert "has 2 such nodes" in megasweep(*two_left, "gpus=16", expect=2).stderr
     finally:
         slurm("scontrol", "update", "node=n4", "state=resume")
 

@@ -37,7 +37,7 @@ def test_one_and_two_node_runs_match_the_local_ones(layouts_sweep, tmp_path):
         followed = follower.stdout.read()
     wait_until(lambda: not queue(), seconds=400)  # nothing watches; the last job writes the report
 
-    assert "Shortest step" in (out / "report.html").read_text()
+    assert 'id="fastest"' in (out / "report.html").read_text()
     results = load(out)
     assert [len(hosts.split(",")) for hosts in results.runs["hosts"]] == [1, 2, 2, 2]
     ours = losses(results)
