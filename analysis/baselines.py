@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, FiniteFloat, JsonValue, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, JsonValue, ValidationError, field_validator
 
 from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.curve import Curve
@@ -86,6 +86,14 @@ class SavedRun(BaseModel):
     environment: dict[str, str] = {}
     arguments: dict[str, str] = {}
     steps: dict[str, list[float | None]]
+
+    @field_validator("settings")
+    @classmethod
+    def _sizes_are_whole(cls, settings: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for key in ("train.global_batch_size", "train.log_interval", "model.seq_length"):
+            if not (isinstance(size := settings.get(key, 1), int) and 0 < size < 2**63):
+                raise ValueError(f"{key} should be a positive whole number")
+        return settings
 
 
 class _Baseline(BaseModel):

@@ -8,6 +8,7 @@ from megasweep.analysis.comparison import fingerprint, grouped
 from megasweep.analysis.verdicts.configurations import Configuration, configurations
 from megasweep.analysis.verdicts.likeness import differences, listed
 from megasweep.analysis.verdicts.losses import judge_loss
+from megasweep.analysis.verdicts.mishaps import faults
 from megasweep.analysis.verdicts.patterns import pattern
 from megasweep.analysis.verdicts.records import Check, Judgement, Verdict
 from megasweep.analysis.verdicts.tolerances import Tolerances
@@ -23,6 +24,10 @@ _ASPECTS: dict[str, Callable[[Configuration], Hashable]] = {
     "rerun": lambda c: c.generation,
 }
 _NEIGHBOURS = 20
+_UNCONFIRMED = (
+    "Its reference is split too, and no run confirms that one, so the fault may be there. "
+    "A run on one rank would tell."
+)
 
 
 def check_runs(
@@ -45,12 +50,32 @@ def check_runs(
         if check.subject not in references
     ]
     verdicts = dict.fromkeys(references, Verdict.PASS) | {c.subject: c.verdict for c in checks}
+    disputed = _disputed(checks)
     return Judgement(
-        checks=checks,
-        patterns=list(filter(None, [pattern(verdicts)])),
+        checks=[_noted(check, _UNCONFIRMED) if check in disputed else check for check in checks],
+        patterns=[] if disputed else list(filter(None, [pattern(verdicts)])),
         references=references,
         left_out=left_out,
     )
+
+
+def _disputed(checks: list[Check]) -> list[Check]:
+    """Two layouts that disagree do not show which is wrong."""
+    passed = (check for check in checks if check.verdict == Verdict.PASS)
+    confirmed = {side for check in passed for side in (check.subject, check.reference)}
+    return [
+        check
+        for check in checks
+        if (check.kind, check.verdict) == ("layout", Verdict.FAIL)
+        and check.reference
+        and check.reference not in confirmed
+        and (check.reference.first.row["gpus"] or 1) > 1
+        and not faults(check.subject)
+    ]
+
+
+def _noted(check: Check, note: str) -> Check:
+    return replace(check, ruling=replace(check.ruling, notes=(*check.ruling.notes, note)))
 
 
 def _holder_of(name: str, everything: list[Configuration]) -> Configuration:

@@ -54,7 +54,7 @@ class Ruling:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Check:
     kind: str
     subject: Configuration

@@ -12,6 +12,7 @@ HOSTILE = "=<script>alert(1)</script> $\\bad{$ | [x](y)"
 
 def sweep(root, *overrides, fails=lambda run: False, ms=None, header=lambda run: ""):
     """By default tp costs 50 ms and 0.01 of loss a rank, and the seed shifts the loss."""
+    root.mkdir(parents=True, exist_ok=True)
     folder = SweepFolder(root)
     for run in folder.add(plan(["hardware=h100", *overrides]).manifest).runs:
         attempt = new_attempt(folder.home(run))

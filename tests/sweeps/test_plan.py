@@ -281,3 +281,19 @@ def test_data_beyond_the_vocabulary_is_rejected(tmp_path):
     planned = plan([*CPU, "data.path=text", "model.vocab_size=300,301"])
     assert [flag(run, "--vocab-size") for run in planned.runs] == ["301"]
     assert "token 300, beyond vocab_size=300" in planned.rejected[0].reasons[0]
+
+
+def test_repeats_run_every_point_on_the_same_seeds_and_keep_the_first_runs():
+    grid = ["hardware=cpu", "gpus=2", "train.seed=7"]
+    once, thrice = plan(grid), plan([*grid, "repeats=3"])
+    assert sorted(int(flag(run, "--seed")) for run in thrice.runs) == [7, 7, 7, 8, 8, 8, 9, 9, 9]
+    assert len({run.start for run in thrice.runs}) == len(thrice.starts) == 3
+    assert {run.id for run in once.runs} < {run.id for run in thrice.runs}
+
+
+@pytest.mark.parametrize(
+    ("repeats", "said"), [("0", "repeats"), ("1000000", "max_points"), ("2147483647", "train.seed")]
+)
+def test_impossible_repeats_are_refused(repeats, said):
+    with pytest.raises(UsageError, match=said):
+        plan(["hardware=cpu", f"repeats={repeats}"])
