@@ -25,6 +25,7 @@ class ComparedRun:
     curve: Curve
     step_times: Floats  # of the timed steps
     reference: "ComparedRun | None" = None
+    is_past: bool = False  # a later sweep has run it again
 
     @property
     def name(self) -> str:

@@ -40,6 +40,10 @@ class Group:
     nearest: "Group | None" = None
 
     @property
+    def latest(self) -> list[ComparedRun]:
+        return [run for run in self.runs if not run.is_past]
+
+    @property
     def title(self) -> str:
         row, work = self.runs[0].row, self.work
         if not (row["model"] or self.is_described):

@@ -53,7 +53,9 @@ def examine(
     groups = groups_of(runs)
     chosen = None if baseline is None else _baseline(groups, baseline)
     histories = histories_of(runs)
-    past = {run for h in histories for o in h.occasions[:-1] for run in o.configuration.runs}
+    for occasion in (occasion for history in histories for occasion in history.occasions[:-1]):
+        for run in occasion.configuration.runs:
+            run.is_past = True
     return Findings(
         results=results,
         groups=groups,
@@ -62,7 +64,7 @@ def examine(
         scaling=scaling_series(groups),
         baseline=chosen,
         histories=histories,
-        judgement=check_runs((r for r in runs if r not in past), tolerances or Tolerances()),
+        judgement=check_runs((r for r in runs if not r.is_past), tolerances or Tolerances()),
     )
 
 

@@ -44,7 +44,7 @@ def contests_in(group: Group, baseline: ComparedRun | None = None) -> list[Conte
 
 
 def _standings(runs: list[ComparedRun], baseline: ComparedRun | None) -> list[Standing]:
-    paces = {run: run.pace for run in simplest_first(runs) if run.pace}
+    paces = {run: run.pace for run in simplest_first(runs) if run.pace and not run.is_past}
     baseline = baseline or (next(iter(paces)) if len(paces) > 1 else None)
     # Overlap with the tier's fastest, or a chain of neighbours would tie the first with the last.
     tiers: list[list[ComparedRun]] = []

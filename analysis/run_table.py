@@ -1,6 +1,7 @@
 """The table of runs as people read it: the figures that are known, and the settings that vary."""
 
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from megasweep.analysis.formats import number, plain
 from megasweep.analysis.measurements import Row
@@ -18,6 +19,8 @@ class Column:
         value = row.get(self.key)
         if value is None:
             return ""
+        if self.key == "origin":
+            return "/".join(PurePath(value).parts[-2:])
         return (number(value, self.spec) if self.spec else plain(value)) + _mark(self.key, row)
 
 
@@ -70,6 +73,7 @@ def columns_for(rows: list[Row]) -> list[Column]:
         Column("name", "Run"),
         Column("status", "Status"),
         *[Column("verdict", "Verdict")] * (len(rows) > 1),
+        *[Column("origin", "Sweep")] * (len({row["name"] for row in rows}) < len(rows)),
         *[Column("group", "Group", "d")] * varies("group"),
         *map(setting, filter(varies, _AXES)),
         *figures,

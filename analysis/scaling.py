@@ -24,7 +24,7 @@ class Series:
 
 
 def scaling_series(groups: list[Group]) -> list[Series]:
-    homes = {run: group for group in groups for run in group.runs if run.pace and run.row["gpus"]}
+    homes = {run: group for group in groups for run in group.latest if run.pace and run.row["gpus"]}
 
     def same_batch_per_gpu(run: ComparedRun) -> tuple[str, str]:
         work = homes[run].work

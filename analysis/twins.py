@@ -31,9 +31,9 @@ class Twins:
 
 
 def twins_in(group: Group) -> list[Twins]:
-    soundest_last = sorted(group.runs, key=lambda run: (run.is_sound, run.completed))
+    soundest_last = sorted(group.latest, key=lambda run: (run.is_sound, run.completed))
     plain = {_all_but_fp8(run): run for run in soundest_last if run.row["fp8"] == "none"}
-    pairs = ((run, plain.get(_all_but_fp8(run))) for run in group.runs if run.uses_fp8)
+    pairs = ((run, plain.get(_all_but_fp8(run))) for run in group.latest if run.uses_fp8)
     return [Twins(run, twin) for run, twin in pairs if twin and (run.pace or twin.pace)]
 
 

@@ -27,7 +27,7 @@ class HeatMap:
 def heat_map(contest: Contest, rejected: list[Rejected]) -> HeatMap | None:
     cells: dict[tuple[int, int], Cell] = {}
     standings = {standing.run: standing for standing in contest.standings}
-    for run in dict.fromkeys([*standings, *contest.runs]):
+    for run in dict.fromkeys([*standings, *(run for run in contest.runs if not run.is_past)]):
         if run.row["tp"] and run.row["pp"]:
             cell = cells.setdefault((run.row["tp"], run.row["pp"]), Cell())
             if run in standings:

@@ -12,7 +12,7 @@ from megasweep.analysis.report.svg import COLOURS, MUTED, drawn, shortened
 
 MOST_HISTORIES = 36
 _TITLES = {"loss": "loss", "step_ms": "step (ms)"}
-_MOST_TICKS = 7
+_MOST_TICKS = 5
 _LEAST_SPAN = 0.01  # of the value, so that rounding does not look like a change
 
 

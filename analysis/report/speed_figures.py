@@ -18,7 +18,7 @@ _MOST_NAMED = 6
 def memory_figure(group: Group) -> str | None:
     points = {
         run: (run.row["peak_memory_mb"] / 1024, run.row["tokens_per_s_per_gpu"])
-        for run in simplest_first(group.runs)
+        for run in simplest_first(group.latest)
         if run.pace and run.row["peak_memory_mb"] and run.row["tokens_per_s_per_gpu"]
     }
     if len(points) < 2:

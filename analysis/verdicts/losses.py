@@ -129,11 +129,12 @@ def _matching(pair: Pair, evidence: Evidence) -> Ruling:
     ):
         message = "Its losses equal those without FP8 to the last digit, so FP8 cannot have run."
         return Ruling(Verdict.INCONCLUSIVE, message, evidence, "Check that TE's layers are in use.")
+    largest = evidence.largest_difference
     has_norms = np.isfinite(np.add(*pair.grad_norms)).any()
     return Ruling(
         Verdict.PASS,
         f"{'Loss and gradient norm match' if has_norms else 'The loss matches'} at every step. "
-        f"The losses differ by at most {evidence.largest_difference:.1e}.",
+        + (f"The losses differ by at most {largest:.1e}." if largest else "The losses are equal."),
         evidence,
     )
 

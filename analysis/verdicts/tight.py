@@ -9,7 +9,7 @@ from megasweep.analysis.verdicts.pairs import Pair
 from megasweep.analysis.verdicts.tolerances import Tolerances
 
 _PRINTED_GRAD_NORM = 1.001e-3  # Megatron gives it three decimals
-# Training amplifies rounding, but slowly. docs/verdicts.md has the measurements.
+# Training amplifies rounding, but slowly. docs/benchmarks.md has the measurements.
 _STEPS_TO_AMPLIFY = 50
 _STEPS_BEFORE, _A_JUMP = 10, 30
 

@@ -43,6 +43,7 @@ def test_many_sweeps_show_which_configuration_changed_and_when():
     findings = examine(megasweep.load("nights"))
     assert [len(history.occasions) for history in findings.histories] == [6, 6]
     assert len(findings.judgement.checks) == 1  # the last night's
+    assert [standing.pace.value for standing in findings.standings.values()] == [100, 131]
     assert main(["report", "nights", "-o", "changes.csv", "--table", "level_changes"]) == 0
     assert Path("changes.csv").read_text().splitlines()[1:] == [
         f"gpt_tiny_dp1_tp1_pp1_bf16_te_fp8-hybrid,step_ms,{Path('nights/4').absolute()},100.0,131.0"
