@@ -15,6 +15,7 @@ from megasweep.analysis.curve import Curve
 from megasweep.analysis.lasting import lasting
 from megasweep.analysis.log_runs import LoadedRun
 from megasweep.analysis.logs.arguments import Arguments
+from megasweep.analysis.logs.golden import is_json
 from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.logs.text import whole_text
 from megasweep.sweeps.attempts import Status
@@ -69,6 +70,7 @@ class SavedRun(BaseModel):
     val_ppl: float | None = None
     timed_steps: Annotated[int, Field(ge=0, lt=2**63)] = 0
     step_ms_median: _Amount | None = None
+    step_ms_mean: _Amount | None = None
     step_ms_low: _Amount | None = None
     step_ms_high: _Amount | None = None
     tokens_per_s_per_gpu: _Amount | None = None
@@ -139,7 +141,7 @@ def _steps(curve: Curve) -> dict[str, list[float | None]]:
 
 def read_baseline(path: Path) -> list[LoadedRun] | str | None:
     """Its runs, or why it cannot be read, or None if it is no baseline."""
-    if ".json" not in path.suffixes[-2:]:
+    if not is_json(path):
         return None
     try:
         text = whole_text(path, _LONGEST) or ""

@@ -24,7 +24,8 @@ _MODEL = re.compile(
 )
 _TRAINING = re.compile(
     r"parity|train\.(?!micro_batch_size|eval_)|megatron\.args\.(optimizer$|lr_|adam_|sgd_|muon_"
-    r"|rotary_|load$|pretrained_|eod_mask|reset_|\w*weight_decay|\w*init_method|\w*loss_coeff)"
+    r"|rotary_|load$|pretrained_|eod_mask|reset_|\w*weight_decay|\w*init_method|\w*loss_coeff"
+    r"|tokenizer_type|norm_epsilon)"
 )
 _UNDESCRIBED = "undescribed"
 _NEIGHBOURS = 20  # the largest groups, among which each group's nearest is sought

@@ -64,8 +64,22 @@ def examine(
         scaling=scaling_series(groups),
         baseline=chosen,
         histories=histories,
-        judgement=check_runs((r for r in runs if not r.is_past), tolerances or Tolerances()),
+        judgement=_judged(runs, histories, tolerances or Tolerances()),
     )
+
+
+def _judged(runs: list[ComparedRun], histories: list[History], tolerances: Tolerances) -> Judgement:
+    """The latest runs. One that has no other reference is held to the first of its history."""
+    latest = [run for run in runs if not run.is_past]
+    judgement = check_runs(latest, tolerances)
+    alone = {run for check in judgement.checks if not check.reference for run in check.subject.runs}
+    firsts = [
+        run
+        for history in histories
+        if history.occasions[-1].configuration.first in alone
+        for run in history.occasions[0].configuration.runs
+    ]
+    return check_runs([*firsts, *latest], tolerances) if firsts else judgement
 
 
 def _baseline(groups: list[Group], given: str) -> ComparedRun:

@@ -14,11 +14,11 @@ def number(value: Any, spec: str = ",.0f") -> str:
 
 def percent(fraction: float) -> str:
     """Two digits, however small, and no exponent."""
-    return f"{Decimal(f'{100 * fraction:.2g}'):f}%"
+    return f"{Decimal(f'{round(100 * fraction, 9) or 0:.2g}'):f}%"
 
 
 def signed_percent(fraction: float) -> str:
-    return f"{'+' if fraction > 0 else ''}{percent(fraction or 0)}"
+    return f"{'+' if fraction > 5e-12 else ''}{percent(fraction)}"
 
 
 def plain(value: Any) -> str:

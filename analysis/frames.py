@@ -47,7 +47,7 @@ def load(
     peak_tflops: float | None = None,
     progress: bool = False,
 ) -> Results:
-    """Read sweep folders, training logs, baselines, and folders that hold any of them.
+    """Read sweep folders, training logs, folders that hold either, and baselines.
 
     `hardware` names the GPU of logs that do not. `peak_tflops` replaces the peak that MFU is
     measured against. `progress` shows a bar, on a terminal.
@@ -88,10 +88,12 @@ def _runs(sources: Sources, progress: bool) -> Iterator[LoadedRun]:
     for path in sources.files:
         if not isinstance(reading := readings[path], str):
             readable[path] = reading
-        elif isinstance(saved := read_baseline(path), list):
-            baselines[path] = saved
-        else:
+        elif isinstance(saved := read_baseline(path), str | None):
             sources.skipped[path] = saved or reading
+        elif path in sources.named:
+            baselines[path] = saved
+        else:  # it may lie beside the very logs that it was made from
+            sources.skipped[path] = "a baseline is read only if it is named"
     logs = {}
     for log in joined(readable):
         if any(map(is_training, log.launches)):

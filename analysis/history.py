@@ -1,6 +1,5 @@
 """The same configuration in many sweeps: its loss and step time over time."""
 
-import re
 import statistics
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -14,13 +13,11 @@ from megasweep.analysis.comparison import fingerprint, grouped
 from megasweep.analysis.levels import level_starts, levels
 from megasweep.analysis.log_runs import names_for
 from megasweep.analysis.timing import Floats
-from megasweep.analysis.verdicts.configurations import SEED, Configuration, configurations
+from megasweep.analysis.verdicts.configurations import SEED, SOFTWARE, Configuration, configurations
 from megasweep.analysis.verdicts.tolerances import Tolerances
 from megasweep.sweeps.naming import varying_keys
 
 _FEWEST_OCCASIONS = 3
-# What changes from night to night, unless a sweep varies it on purpose.
-_SOFTWARE = re.compile(r"image|env\..*|megatron\.(path|digest)")
 
 
 @dataclass(frozen=True)
@@ -126,7 +123,7 @@ def histories_of(runs: list[ComparedRun]) -> list[History]:
 def _identity(configuration: Configuration, swept: set[str]) -> Hashable:
     run = configuration.first
     settings = {
-        k: v for k, v in configuration.settings.items() if k in swept or not _SOFTWARE.fullmatch(k)
+        k: v for k, v in configuration.settings.items() if k in swept or not SOFTWARE.fullmatch(k)
     }
     seeds = frozenset(run.settings.get(SEED) for run in configuration.runs)
     return run.layout, run.variant, fingerprint(settings), seeds, run.row["last_iteration"]

@@ -10,14 +10,14 @@ _INCIDENTAL = re.compile(
     r"(local_)?rank|save|data_cache_path|\w+_dir|wandb_\w*name|one_logger_run_name"
     r"|CUDA_VISIBLE_DEVICES|MASTER_\w+|SLURM_\w+"
 )
-_PLACED_BY_A_SWEEP = ("load", "pretrained_checkpoint")
+PLACED_BY_A_SWEEP = ("load", "pretrained_checkpoint")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _CREDENTIAL = re.compile(r"(api|access|secret)_key|(hf|auth|access|api)_token|password|secret")
 
 
 def lasting(row: Row, column: str) -> dict[str, str]:
     """`column` is `versions`, `environment` or `arguments`."""
-    placed = _PLACED_BY_A_SWEEP if "parity" in row["settings"] else ()
+    placed = PLACED_BY_A_SWEEP if "parity" in row["settings"] else ()
     return {
         name: HIDDEN if _is_secret(name, text, column) else text
         for name, value in row[column].items()

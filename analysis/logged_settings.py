@@ -25,6 +25,20 @@ _TRAIN_NUMBERS = (
     "attention_dropout",
     "hidden_dropout",
 )
+# These too change what is learnt, so logs that differ in them are not held to each other.
+_OTHER_NUMBERS = (
+    "adam_eps",
+    "init_method_std",
+    "lr_decay_samples",
+    "lr_warmup_fraction",
+    "lr_warmup_samples",
+    "moe_aux_loss_coeff",
+    "moe_z_loss_coeff",
+    "norm_epsilon",
+    "rotary_base",
+    "rotary_percent",
+)
+_TRAINING_WORDS = ("eod_mask_loss", "reset_attention_mask", "reset_position_ids", "tokenizer_type")
 # Those that people sweep, and that a table of runs should therefore show where they vary.
 _OTHER_WORDS = (
     "attention_backend",
@@ -119,11 +133,16 @@ def _settings(launch: Launch, arguments: Arguments) -> dict[str, Any]:
             "global_batch_size": logged_batch([launch]) or arguments.size("global_batch_size"),
             "micro_batch_size": arguments.size("micro_batch_size", "batch_size"),
             **{k: int(v) if v is not None and v.is_integer() else v for k, v in numbers.items()},
+            "lr_decay_style": arguments.word("lr_decay_style"),
+            "split": arguments.shares("split"),
         },
         "data": {
             "path": None if arguments.flag("mock_data") else arguments.paths(*_DATA),
         },
-        "megatron.args": {name: _word(arguments, name) for name in _OTHER_WORDS},
+        "megatron.args": {
+            **{name: _word(arguments, name) for name in (*_OTHER_WORDS, *_TRAINING_WORDS)},
+            **{name: arguments.real(name) for name in _OTHER_NUMBERS},
+        },
     }
     return {
         f"{section}.{name}": value

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from megasweep.analysis.logs import cache
-from megasweep.analysis.logs.golden import read_golden
+from megasweep.analysis.logs.golden import is_json, read_golden
 from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.logs.reader import read_log
 
@@ -69,11 +69,11 @@ def _in_parallel(tasks: list[_Task]) -> Iterator[Iterator[tuple[Path, Reading]]]
 
 def _read(task: _Task) -> tuple[Path, Reading]:
     try:
-        if ".json" in task.log.suffixes[-2:]:
+        if is_json(task.log):
             golden = read_golden(task.log)
             return task.log, [
                 golden
-            ] if golden else "it is not one of Megatron's golden-value files"
+            ] if golden else "it is not valid JSON with Megatron's golden values"
         launches = read_log(task.log)
     except OSError as error:
         return task.log, unreadable(error)

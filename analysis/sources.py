@@ -24,8 +24,9 @@ class Sources:
         self.found: list[SweepFolder | Path] = []
         self.manifests: dict[SweepFolder, Manifest] = {}
         self.skipped: dict[Path, str] = {}
+        self.named = list(map(user_path, paths))
         self._seen: set[Path] = set()
-        for path in map(user_path, paths):
+        for path in self.named:
             if not path.exists():
                 raise UsageError(
                     f"{path} does not exist. Give a sweep folder, a log or a folder of logs."

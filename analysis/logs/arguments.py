@@ -46,6 +46,10 @@ class Arguments:
     def word(self, *names: str) -> str | None:
         return self._first(_WORD, names)
 
+    def shares(self, *names: str) -> str | None:
+        text = self._first(re.compile(r"[\d.]+(?:, ?[\d.]+){0,2}"), names)
+        return text and text.replace(" ", "")
+
     def paths(self, *names: str) -> str | None:
         return self._first(re.compile(r"\[[^\]]*\]|None|\S+"), names)
 

@@ -13,6 +13,10 @@ from megasweep.analysis.logs.text import whole_text
 _LONGEST = 2**26
 
 
+def is_json(path: Path) -> bool:
+    return path.name.lower().endswith((".json", ".json.gz"))
+
+
 def read_golden(path: Path) -> Launch | None:
     """None for any other JSON."""
     try:
@@ -33,7 +37,7 @@ def _by_iteration(metric: dict[str, Any]) -> dict[int, float]:
     if isinstance(values, list):  # the older form, whose steps count from 0
         first, interval = int(metric["start_step"]) + 1, int(metric["step_interval"])
         values = {first + index * interval: value for index, value in enumerate(values)}
-    numbers = {int(step): float(value) for step, value in values.items()}
+    numbers = {int(step): float(value) for step, value in values.items() if value is not None}
     return {step: x for step, x in numbers.items() if not math.isnan(x) and 0 <= step < 10**12}
 
 

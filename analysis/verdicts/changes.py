@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megasweep.analysis.compared_run import ComparedRun
-from megasweep.analysis.lasting import lasting
+from megasweep.analysis.lasting import PLACED_BY_A_SWEEP, lasting
 from megasweep.analysis.verdicts.matching import Matches
 from megasweep.analysis.verdicts.pairs import paired
 from megasweep.analysis.verdicts.records import Change
@@ -32,7 +32,8 @@ def _between(new: ComparedRun, old: ComparedRun) -> Iterator[tuple[str, str, Any
     }.items():
         ours, theirs = of(new), of(old)
         if ours and theirs:  # a side that says nothing has not changed everything
-            names = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
+            placed = PLACED_BY_A_SWEEP if "parity" in new.settings | old.settings else ()
+            names = (n for n in ours | theirs if ours.get(n) != theirs.get(n) and n not in placed)
             yield from ((kind, name, theirs.get(name), ours.get(name)) for name in names)
 
 

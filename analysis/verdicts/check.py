@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.comparison import fingerprint, grouped
-from megasweep.analysis.verdicts.configurations import Configuration, configurations
+from megasweep.analysis.verdicts.configurations import SEED, Configuration, configurations
 from megasweep.analysis.verdicts.likeness import differences, listed
 from megasweep.analysis.verdicts.losses import judge_loss
 from megasweep.analysis.verdicts.mishaps import faults
@@ -24,10 +24,7 @@ _ASPECTS: dict[str, Callable[[Configuration], Hashable]] = {
     "rerun": lambda c: c.generation,
 }
 _NEIGHBOURS = 20
-_UNCONFIRMED = (
-    "Its reference is split too, and no run confirms that one, so the fault may be there. "
-    "A run on one rank would tell."
-)
+_UNCONFIRMED = "No other run confirms its reference, so the fault may be there."
 
 
 def check_runs(
@@ -35,6 +32,7 @@ def check_runs(
 ) -> Judgement:
     runs = list(runs)
     left_out = {r: "it was predicted not to fit" for r in runs if r.row["status"] == "skipped"}
+    left_out |= _copies(runs)
     everything = configurations(run for run in runs if run not in left_out)
     if reference is None:
         families = grouped(everything, lambda c: fingerprint(c.training)).values()
@@ -53,23 +51,39 @@ def check_runs(
     disputed = _disputed(checks)
     return Judgement(
         checks=[_noted(check, _UNCONFIRMED) if check in disputed else check for check in checks],
-        patterns=[] if disputed else list(filter(None, [pattern(verdicts)])),
+        patterns=[]
+        if any(c.kind == "layout" for c in disputed)
+        else list(filter(None, [pattern(verdicts)])),
         references=references,
         left_out=left_out,
     )
 
 
+def _copies(runs: list[ComparedRun]) -> dict[ComparedRun, str]:
+    """No two launches take the same times, and a copy would pass against its original."""
+
+    def content(run: ComparedRun) -> Hashable:
+        said = run.layout, run.variant, fingerprint(run.settings), run.row["started_at"]
+        return said, run.curve.loss.tobytes(), run.step_times.tobytes()
+
+    alike = grouped(
+        (run for run in runs if run.settings.get(SEED) and len(run.step_times)), content
+    )
+    return {run: f"it is a copy of {own[0].name}" for own in alike.values() for run in own[1:]}
+
+
 def _disputed(checks: list[Check]) -> list[Check]:
-    """Two layouts that disagree do not show which is wrong."""
+    """Two runs that disagree do not show which is wrong."""
     passed = (check for check in checks if check.verdict == Verdict.PASS)
     confirmed = {side for check in passed for side in (check.subject, check.reference)}
     return [
         check
         for check in checks
-        if (check.kind, check.verdict) == ("layout", Verdict.FAIL)
+        if check.kind in ("layout", "setting")
+        and check.verdict == Verdict.FAIL
         and check.reference
         and check.reference not in confirmed
-        and (check.reference.first.row["gpus"] or 1) > 1
+        and (check.kind == "setting" or (check.reference.first.row["gpus"] or 1) > 1)
         and not faults(check.subject)
     ]
 
@@ -90,7 +104,7 @@ def _check_family(family: list[Configuration], tolerances: Tolerances) -> list[C
     """The simplest first. One that fails is nobody's reference, or it would spread its verdict."""
     simplest: dict[Hashable, Configuration] = {}
     checks = []
-    for configuration in sorted(family, key=lambda c: (not _has_completed(c), c.first.simplicity)):
+    for configuration in sorted(family, key=lambda c: (not c.has_completed, c.first.simplicity)):
         keys = [*(_all_but(aspect, configuration) for aspect in _ASPECTS), None]
         found = (simplest[key] for key in keys if key in simplest)
         checks.append(_check(configuration, next(found, None), tolerances))
@@ -99,10 +113,6 @@ def _check_family(family: list[Configuration], tolerances: Tolerances) -> list[C
             for key in keys:
                 simplest.setdefault(key, configuration)
     return checks
-
-
-def _has_completed(configuration: Configuration) -> bool:
-    return any(run.completed for run in configuration.runs)
 
 
 def _all_but(aspect: str, configuration: Configuration) -> Hashable:
@@ -131,7 +141,7 @@ def _explained(check: Check, everything: list[Configuration]) -> Check:
     if "undescribed" in subject.settings:
         message = "It has no reference, since its log does not say what it trained."
         remedy = "Name the reference with --reference RUN."
-    elif not _has_completed(subject):
+    elif not subject.has_completed:
         message = f"It has no reference, and it is {subject.first.row['status']}."
     elif unlike:
         found, nearest = min(unlike, key=lambda item: len(item[0]))

@@ -1,53 +1,81 @@
 """Judge each run of a new sweep against the same run in an old one."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.comparison import fingerprint
+from megasweep.analysis.formats import count
 from megasweep.analysis.verdicts import mishaps
 from megasweep.analysis.verdicts.changes import changes
 from megasweep.analysis.verdicts.configurations import Configuration, configurations
 from megasweep.analysis.verdicts.gates import judge_memory, judge_speedup, judge_step_time
 from megasweep.analysis.verdicts.losses import judge_loss
 from megasweep.analysis.verdicts.matching import Matches, match
+from megasweep.analysis.verdicts.pairs import paired
 from megasweep.analysis.verdicts.patterns import pattern
 from megasweep.analysis.verdicts.records import Check, Judgement, Ruling, Verdict
 from megasweep.analysis.verdicts.tolerances import Tolerances
 
 GATES = ("loss", "step_time", "memory", "fp8_speedup")
-_DID_NOT_FIT = {"oom", "skipped"}
 
 
 def compare_runs(
     old: list[ComparedRun],
     new: list[ComparedRun],
     tolerances: Tolerances,
-    gates: Collection[str] = GATES,
+    gates: Collection[str] | None = None,
+    *,
+    allow_missing: bool = False,
 ) -> Judgement:
-    olds, news = configurations(old), configurations(new)
-    matches = match(olds, news)
-    matches = {c: matches[c] for c in news if c in matches}
-    unfit = [
-        c for c in matches if {r.row["status"] for r in c.runs + matches[c].runs} <= _DID_NOT_FIT
-    ]
+    """Without `gates`, those apply that the old side has figures for."""
+    matches = _on_shared_seeds(configurations(old), configurations(new))
+    unfit = [c for c in matches if _did_not_fit(c) and _did_not_fit(matches[c])]
     twins = _twins(list(matches))
     checks = [
         Check(kind, configuration, reference, ruling)
         for configuration, reference in matches.items()
         if configuration not in unfit
         for kind, ruling in _rulings(configuration, matches, twins, tolerances)
-        if ruling and (kind in gates or kind == "run")
+        if ruling and kind in (*(gates or GATES), "run")
     ]
     patterns = {g: pattern({c.subject: c.verdict for c in checks if c.kind == g}) for g in GATES}
-    taken = set(matches.values())
+    matched = {run for both in matches.items() for side in both for run in side.runs}
+    only_old, only_new = ([run for run in side if run not in matched] for side in (old, new))
+    checks += [
+        Check("run", alone, None, judge_loss(alone, None, tolerances))
+        for alone in configurations(only_new)
+        if mishaps.faults(alone) and not _did_not_fit(alone)
+    ]
+    doubts = [
+        f"The {gate} gate had nothing to compare."
+        for gate in gates or ()
+        if not any(check.kind in (gate, "run") for check in checks)
+    ]
+    if (missing := sum(run.completed for run in only_old)) and not allow_missing:
+        doubts.append(f"The new side lacks {count(missing, 'run')}; --allow-missing accepts that.")
     return Judgement(
         checks=checks,
         patterns=[f"{gate}: {text}" for gate, text in patterns.items() if text],
         left_out={run: "it fits in memory on neither side" for c in unfit for run in c.runs},
-        only_old=[run for c in olds if c not in taken for run in c.runs],
-        only_new=[run for c in news if c not in matches for run in c.runs],
+        doubts=doubts,
+        only_old=only_old,
+        only_new=only_new,
         changes=changes(matches),
     )
+
+
+def _on_shared_seeds(old: list[Configuration], new: list[Configuration]) -> Matches:
+    matches = match(old, new)
+    pairs = {c: paired(c, matches[c]) for c in new if c in matches}
+    return {
+        replace(c, runs=[p.run for p in own]): replace(matches[c], runs=[p.reference for p in own])
+        for c, own in pairs.items()
+    }
+
+
+def _did_not_fit(configuration: Configuration) -> bool:
+    return all(run.row["status"] in ("oom", "skipped") for run in configuration.runs)
 
 
 def _rulings(

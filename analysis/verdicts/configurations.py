@@ -13,6 +13,8 @@ from megasweep.analysis.comparison import decides_model, decides_training, finge
 
 SEED = "train.seed"
 LAYOUT = ("gpus", "dp", "tp", "pp", "sp", "vpp", "cp", "ep")
+# What changes from night to night, unless a sweep varies it on purpose.
+SOFTWARE = re.compile(r"image|env\..*|megatron\.(path|digest)")
 _SEED_IN_NAME = re.compile(r"[_-]?seed[-_=]?\d+")
 
 
@@ -24,6 +26,10 @@ class Configuration:
     @property
     def first(self) -> ComparedRun:
         return self.runs[0]
+
+    @property
+    def has_completed(self) -> bool:
+        return any(run.completed for run in self.runs)
 
     @cached_property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.formats import percent, signed_percent
@@ -30,7 +31,13 @@ def judge_step_time(
     device = new.first.row["device"]
     step = "A step on the CPU" if device == "cpu" else "A step"
     what = f"{step} takes {ours.value:,.1f} ms against {theirs.value:,.1f}:"
-    return _no_more_than(tolerances.time_margin_on(device), ours.ratio_to(theirs), what)
+    margin = tolerances.time_margin_on(device)
+    ruling = _no_more_than(margin, ours.ratio_to(theirs), what)
+    now, before = (statistics.fmean(r.row["step_ms_mean"] or 0 for r in c.runs) for c in (new, old))
+    if ruling.verdict == Verdict.PASS and now > (1 + margin) * before > 0:
+        stalls = f"That is the median. Stalls make the mean {now:,.1f} ms against {before:,.1f}."
+        return replace(ruling, notes=(stalls,))
+    return ruling
 
 
 def judge_speedup(

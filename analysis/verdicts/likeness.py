@@ -12,6 +12,7 @@ from megasweep.analysis.verdicts.pairs import Pair
 
 _DROPOUTS = ("train.attention_dropout", "train.hidden_dropout")
 _SAME_FIRST_LOSS = 1.5e-6  # as a share: one unit in the last of Megatron's seven digits
+_OTHER_FIRST_LOSS = 1e-3  # more than a lower precision moves it
 _MOST_DIFFERENCES = 3
 
 
@@ -63,6 +64,9 @@ def _checkpoint(run: ComparedRun) -> object:
 def _started_apart(pair: Pair) -> bool:
     if _both_known_and_differ([side.settings.get(SEED) for side in pair.sides]):
         return True
+    checkpoints = [_checkpoint(side) for side in pair.sides]
+    if _both_known_and_differ(checkpoints) and abs(pair.gaps[0]) > _OTHER_FIRST_LOSS:
+        return not any(side.row["start"] for side in pair.sides)  # one seed makes our own alike
     parities = [side.settings.get("parity") for side in pair.sides]
     if any(
         key in pair.run.settings

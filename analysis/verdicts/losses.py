@@ -8,7 +8,7 @@ from megasweep.analysis.formats import percent, signed_percent
 from megasweep.analysis.verdicts import mishaps
 from megasweep.analysis.verdicts.configurations import Configuration
 from megasweep.analysis.verdicts.likeness import Likeness, differences, likeness, listed
-from megasweep.analysis.verdicts.noise import Gap, gap_of, shared_iterations
+from megasweep.analysis.verdicts.noise import Gap, early_gap, gap_of, shared_iterations
 from megasweep.analysis.verdicts.pairs import Pair, paired
 from megasweep.analysis.verdicts.records import Evidence, Ruling, Verdict
 from megasweep.analysis.verdicts.tight import parting
@@ -16,9 +16,10 @@ from megasweep.analysis.verdicts.tolerances import Tolerances
 
 # Where the noise was not measured, it is taken to be less than this share of the loss.
 _MOST_NOISE = 0.02
-_REPEAT = "Run both sides on the same 3 seeds or more: repeats=3."
+_REPEAT = "Run both sides on the same 3 seeds or more (repeats=3)."
 _ALIKE = "Start both sides from one checkpoint: parity=true."
 _TOO_CLOSE = "The gap is too near the margin for repeats to settle. Train for longer."
+_LOG_IT = "Give the log of its last rank, which prints the loss."
 _FINISH = "Run the sweep's command again, or wait for it."
 
 
@@ -69,7 +70,9 @@ def _nothing_shared(subject: Configuration, reference: Configuration) -> Ruling:
     for run in (*subject.runs, *reference.runs):
         if run.losses.empty:
             message = f"{run.name} has logged no loss: it is {run.row['status']}."
-            return Ruling(Verdict.INCONCLUSIVE, message, remedy=_FINISH)
+            return Ruling(
+                Verdict.INCONCLUSIVE, message, remedy=_LOG_IT if run.completed else _FINISH
+            )
     message = "The runs have no logged step in common."
     return Ruling(Verdict.INCONCLUSIVE, message, remedy="Log the same steps on both sides.")
 
@@ -110,7 +113,7 @@ def _by_curves(
                 f"The losses differ by up to {tight.largest_difference:.1e}."
             )
             return Ruling(Verdict.FAIL, message, replace(tight, parts_at=first.iteration))
-        notes = (f"It parts {first.description}, as late and as gradually as rounding can.",)
+        notes = (f"It parts {first.description}, which amplified rounding could explain.",)
     evidence = replace(
         evidence, method="noise", margin=tolerances.margin, detectable_gap=gap.detectable
     )
@@ -118,7 +121,28 @@ def _by_curves(
         verdict = Verdict.INCONCLUSIVE if alike.started_apart else Verdict.FAIL
         return Ruling(verdict, scaled, evidence, _ALIKE if alike.started_apart else None, notes)
     verdict, message, remedy = _against_noise(gap, alike, tolerances.margin)
+    if (
+        (early := early_gap(pairs))
+        and abs(early[2]) > tolerances.margin
+        and verdict == Verdict.PASS
+    ):
+        notes += (
+            f"Earlier, in steps {early[0]} to {early[1]}, it was {signed_percent(early[2])}.",
+        )
+    if verdict == Verdict.INCONCLUSIVE and len(pairs) > 1:
+        alone = {pair.run.name: gap_of([pair]) for pair in pairs}
+        notes += tuple(
+            f"{name} alone has a gap of {signed_percent(own.value)}."
+            for name, own in alone.items()
+            if _is_gross(own, tolerances.margin)
+        )
     return Ruling(verdict, message, evidence, remedy, notes)
+
+
+def _is_gross(gap: Gap, margin: float) -> bool:
+    """Throughout the last two stretches, so that one spike is not enough."""
+    ends = [value * np.sign(gap.value) for _, _, value in gap.stretches[-2:]]
+    return bool(min(ends) > margin + _MOST_NOISE)
 
 
 def _matching(pair: Pair, evidence: Evidence) -> Ruling:
@@ -143,8 +167,7 @@ def _against_noise(gap: Gap, alike: Likeness, margin: float) -> tuple[Verdict, s
     size, reach = abs(gap.value), gap.reach
     found, limit = f"The gap is {signed_percent(gap.value)}", f"the margin of {percent(margin)}"
     if reach is None:
-        least = min(value * np.sign(gap.value) for _, _, value in gap.stretches)
-        if least > margin + _MOST_NOISE and not alike.started_apart:
+        if _is_gross(gap, margin) and not alike.started_apart:
             return Verdict.FAIL, f"{found}: too far outside {limit} to be noise.", None
         remedy = f"{_ALIKE} {_REPEAT}" if alike.started_apart else _REPEAT
         return Verdict.INCONCLUSIVE, f"{found}, but one seed does not show the noise.", remedy

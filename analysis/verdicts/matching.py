@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 from megasweep.analysis.comparison import grouped
 from megasweep.analysis.formats import plain
-from megasweep.analysis.verdicts.configurations import Configuration
+from megasweep.analysis.verdicts.configurations import SOFTWARE, Configuration
 from megasweep.sweeps.naming import varying_keys
 
 Matches = dict[Configuration, Configuration]  # from new to old
@@ -16,7 +16,10 @@ _NO_AXIS = re.compile(r"undescribed|\w+\.digest")
 
 
 def match(old: list[Configuration], new: list[Configuration]) -> Matches:
-    """A setting tells runs apart if a side sweeps it. Otherwise it is what has changed."""
+    """A setting tells runs apart if a side sweeps it. Otherwise it is what has changed.
+
+    New software that was run beside the old is held to the old side too.
+    """
     matches: Matches = {}
     olds, news = (grouped(filter(_is_described, side), _shape) for side in (old, new))
     for shape in olds.keys() & news.keys():
@@ -25,7 +28,7 @@ def match(old: list[Configuration], new: list[Configuration]) -> Matches:
             key
             for side in sides
             for key in varying_keys([c.settings for c in side])
-            if not _NO_AXIS.fullmatch(key)
+            if not (_NO_AXIS.fullmatch(key) or (side is sides[1] and SOFTWARE.fullmatch(key)))
         ]
         matches |= _by_key(
             *sides, lambda c, keys=swept: tuple(plain(c.settings.get(k)) for k in keys)
@@ -56,6 +59,9 @@ def _shape(configuration: Configuration) -> Hashable:
 def _by_key(
     old: list[Configuration], new: list[Configuration], key: Callable[..., Hashable]
 ) -> Matches:
-    """Of several generations, the latest is the reference."""
-    latest = {key(configuration): configuration for configuration in old}
+    """Of several generations, the latest that completed is the reference."""
+    latest = {
+        key(configuration): configuration
+        for configuration in sorted(old, key=lambda c: c.has_completed)
+    }
     return {c: latest[key(c)] for c in new if key(c) in latest}

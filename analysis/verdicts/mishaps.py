@@ -1,6 +1,7 @@
 """What went wrong in a run, whatever its mean loss says."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -9,13 +10,14 @@ from megasweep.analysis.curve import Ints
 from megasweep.analysis.formats import count, signed_percent
 from megasweep.analysis.verdicts.configurations import Configuration
 from megasweep.analysis.verdicts.pairs import Pair
+from megasweep.analysis.verdicts.tight import PRINTED_GRAD_NORM
 
 _NOT_ITS_FAULT = ("completed", "pending", *STOPPED_FROM_OUTSIDE)
 # A GPU's kernels may add in any order, so copies that each rank updates alone can differ a little.
 _GPU_COPIES_DIFFER_BY = 1e-3
 _SPIKE_MARGINS, _SPIKE_DEVIATIONS = 4, 8
 _DEVIATION_PER_MAD = 1.4826
-_GRAD_NORM_FACTOR = 1.5
+_GRAD_NORM_FACTOR, _GRAD_NORM_SPIKE = 1.5, 10
 _MOST_LISTED = 3
 
 
@@ -31,13 +33,19 @@ def _faults(run: ComparedRun) -> Iterator[str]:
         yield f"It ended as {row['status']}" + (f": {row['cause']}" if row["cause"] else ".")
     elif len(bad := np.setdiff1d(run.curve.not_finite, run.curve.skipped)):
         yield f"The loss is not finite at {_steps(bad)}."
-    allowed = 0 if row["device"] == "cpu" else _GPU_COPIES_DIFFER_BY
-    if _largest_inequality(run) > allowed:
+    if any(not _could_be_rounding(run, found) for found in _unequal(run)):
         yield _unequal_copies(run)
 
 
-def _largest_inequality(run: ComparedRun) -> float:
-    return max((x["difference"] for x in (run.row["audit"] or {}).get("unequal", [])), default=0)
+def _unequal(run: ComparedRun) -> list[dict[str, Any]]:
+    return list((run.row["audit"] or {}).get("unequal", []))
+
+
+def _could_be_rounding(run: ComparedRun, found: dict[str, Any]) -> bool:
+    """Copies whose gradients are reduced get the very same update, on any device."""
+    is_reduced = found["across"] != "tp" or (run.row["sp"] and "embedding" not in found["tensor"])
+    is_small = found["difference"] <= _GPU_COPIES_DIFFER_BY
+    return bool(run.row["device"] != "cpu" and not is_reduced and is_small)
 
 
 def _unequal_copies(run: ComparedRun) -> str:
@@ -55,7 +63,9 @@ def remarks(pair: Pair) -> Iterator[str]:
     """Worth saying, but no reason to withhold a pass."""
     if len(both := np.intersect1d(pair.run.curve.skipped, pair.reference.curve.skipped)):
         yield f"Both runs skipped {_steps(both)}."
-    if _largest_inequality(pair.run):
+    if (first := pair.iterations[0]) > 2 * max(side.curve.spacing for side in pair.sides):
+        yield f"The comparison starts at step {first}."
+    if _unequal(pair.run):
         yield f"{_unequal_copies(pair.run)} A GPU's rounding can do that."
 
 
@@ -70,8 +80,29 @@ def doubts(pair: Pair, margin: float) -> Iterator[str]:
             yield f"{side.name} had a NaN at {_steps(side.curve.not_finite)}."
         if side.row["differs_from_plan"]:
             yield f"{side.name} did not run as planned: {side.row['differs_from_plan']}."
+        yield from _wild_gradients(side, other)
+    if len(pair.run.curve.skipped) > len(pair.iterations):
+        yield f"{pair.run.name} skipped most of its steps."
     yield from _missing_steps(pair)
     yield from _spikes(pair, margin)
+
+
+def _wild_gradients(run: ComparedRun, other: ComparedRun) -> Iterator[str]:
+    """A norm that was printed as NaN looks like one that was not printed."""
+    ours, theirs = run.curve, other.curve
+    is_printed = np.isfinite(ours.grad_norm).any() or (
+        run.row["dialect"] == other.row["dialect"] and np.isfinite(theirs.grad_norm).any()
+    )
+    lost = ~np.isfinite(ours.grad_norm) if is_printed else np.isinf(ours.grad_norm)
+    if run.row["dialect"] != "golden" and len(
+        steps := np.setdiff1d(ours.iteration[lost & np.isfinite(ours.loss)], ours.skipped)
+    ):
+        yield f"{run.name} has no finite gradient norm at {_steps(steps)}."
+    # Delayed scaling has no scale yet at the first step.
+    shared, here, there = np.intersect1d(ours.iteration, theirs.iteration, return_indices=True)
+    limits = _GRAD_NORM_SPIKE * (theirs.grad_norm[there] + PRINTED_GRAD_NORM)
+    if len(steps := shared[(ours.grad_norm[here] > limits) & (shared > 1)]):
+        yield f"{run.name} has a spike in its gradient norm at {_steps(steps)}."
 
 
 def _missing_steps(pair: Pair) -> Iterator[str]:

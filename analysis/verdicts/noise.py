@@ -14,8 +14,8 @@ from megasweep.analysis.curve import Ints
 from megasweep.analysis.timing import Floats
 from megasweep.analysis.verdicts.pairs import Pair
 
-# Two intervals are tried, so each is held to half of the 5% that an end may be wrong.
-_CONFIDENCE = 0.975
+# Of each end. Two intervals are tried, and with this the narrower is wrong under 5% of the time.
+_CONFIDENCE = 0.965
 _POWER = 0.8
 _STRETCHES = 5
 _MOST_REPEATS = 100
@@ -73,19 +73,30 @@ def gap_of(pairs: list[Pair]) -> Gap:
     ours, theirs = np.stack(both, axis=1)
     scale = float(np.abs(theirs).mean()) or 1
     by_step = (ours - theirs).mean(axis=0) / scale
-    parts = np.array_split(np.arange(len(iterations)), min(_STRETCHES, len(iterations)))
     error, freedom = _error(ours.mean(axis=1) / scale, theirs.mean(axis=1) / scale)
     return Gap(
         value=float(by_step.mean()),
         trend=_trend(iterations, by_step),
-        stretches=[
-            (int(iterations[p[0]]), int(iterations[p[-1]]), float(by_step[p].mean())) for p in parts
-        ],
+        stretches=_stretches(iterations, by_step),
         iterations=iterations,
         repeats=len(pairs),
         error=error,
         freedom=freedom,
     )
+
+
+def early_gap(pairs: list[Pair]) -> tuple[int, int, float] | None:
+    """The stretch of the first half whose gap is largest."""
+    shared = shared_iterations(pairs)
+    if not len(iterations := shared[: len(shared) // 2]):
+        return None
+    gaps = np.mean([p.gaps[np.searchsorted(p.iterations, iterations)] for p in pairs], axis=0)
+    return max(_stretches(iterations, gaps), key=lambda stretch: abs(stretch[2]))
+
+
+def _stretches(iterations: Ints, gaps: Floats) -> list[tuple[int, int, float]]:
+    parts = np.array_split(np.arange(len(iterations)), min(_STRETCHES, len(iterations)))
+    return [(int(iterations[p[0]]), int(iterations[p[-1]]), float(gaps[p].mean())) for p in parts]
 
 
 def _trend(iterations: Ints, gaps: Floats) -> float | None:

@@ -35,6 +35,7 @@ def as_json(judgement: Judgement) -> dict[str, Any]:
             }
             for check in judgement.checks
         ],
+        "doubts": judgement.doubts,
         "patterns": judgement.patterns,
         "references": runs([run for c in judgement.references for run in c.runs]),
         "left_out": [runs([run])[0] | {"reason": why} for run, why in judgement.left_out.items()],
@@ -51,7 +52,8 @@ def basis(evidence: Evidence) -> str:
     tokens = f" ({count(evidence.tokens, 'token')})" if evidence.tokens else ""
     text = f"Over {count(evidence.steps, 'step')}{tokens} and {count(evidence.repeats, 'seed')}."
     if evidence.method == "noise" and evidence.trend is not None:
-        text += f" In the second half, the gap's trend is {signed_percent(evidence.trend)}."
+        trend = signed_percent(evidence.trend)
+        text += f" The gap is that of the second half, across which its trend is {trend}."
     if evidence.detectable_gap:
         text += f" The smallest gap that would show is {percent(evidence.detectable_gap)}."
     return text
@@ -104,7 +106,7 @@ def as_text(judgement: Judgement, *, with_passes: bool = True) -> str:
         if with_passes or verdict != Verdict.PASS:
             lines += [line for c in judgement.checks if c.verdict == verdict for line in _lines(c)]
     summary = f"Verdict: {judgement.verdict} ({judgement.tally})."
-    return "\n".join([*lines, *[""] * bool(lines), *judgement.patterns, summary])
+    return "\n".join([*lines, *[""] * bool(lines), *judgement.patterns, *judgement.doubts, summary])
 
 
 def as_markdown(judgement: Judgement) -> str:
@@ -127,6 +129,7 @@ def as_markdown(judgement: Judgement) -> str:
     parts = [
         f"## Verdict: {judgement.verdict}\n",
         *(f"{markdown_text(text)}.\n" for text in (judgement.tally, *judgement.patterns)),
+        *(f"{markdown_text(text)}\n" for text in judgement.doubts),
         *(markdown_table(titles, rows) for titles, rows in tables.items() if rows),
     ]
     return "\n".join(parts)
@@ -159,6 +162,7 @@ def _cases(judgement: Judgement) -> Iterator[tuple[str, str, str, str]]:
             tag = "failure" if verdict == Verdict.FAIL else "error"
             yield run.name, tag, f"{verdict}: {checks[0].ruling.message}", text
     for run, why in _unjudged(judgement).items():
-        yield run.name, "skipped", why, ""
-    if not judgement.checks:
-        yield "any run", "error", "inconclusive: there is nothing to compare", ""
+        if run not in judgement.by_run:
+            yield run.name, "skipped", why, ""
+    if doubts := judgement.doubts or ["There is nothing to compare."] * (not judgement.checks):
+        yield "the whole sweep", "error", f"inconclusive: {' '.join(doubts)}", ""

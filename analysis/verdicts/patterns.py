@@ -37,8 +37,11 @@ def pattern(verdicts: Mapping[Configuration, Verdict]) -> str | None:
     bad = sum(len(c.runs) for c in failing)
     rest = sum(len(c.runs) for c in verdicts) - bad
     with_it = f"all {bad} runs with {first} fail" if bad > 1 else f"the one run with {first} fails"
-    if Verdict.INCONCLUSIVE in verdicts.values():
-        without = f"none of the {rest} without it does"
+    unsure = sum(len(c.runs) for c, verdict in verdicts.items() if verdict == Verdict.INCONCLUSIVE)
+    if 2 * unsure > rest:
+        return None
+    if unsure:
+        without = f"none of the {rest} without it does, though {unsure} could not be judged"
     else:
         without = f"all {rest} without it pass" if rest > 1 else "the one without it passes"
     same = f"; {' and '.join(others)} would divide them the same way" if others else ""

@@ -83,13 +83,14 @@ class Judgement:
     patterns: list[str]  # the settings that failures line up with
     references: list[Configuration] = field(default_factory=list)  # that have none themselves
     left_out: dict[ComparedRun, str] = field(default_factory=dict)  # with the reason
+    doubts: list[str] = field(default_factory=list)  # about the whole; each prevents a pass
     only_old: list[ComparedRun] = field(default_factory=list)
     only_new: list[ComparedRun] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
-        return gravest(check.verdict for check in self.checks)
+        return gravest([c.verdict for c in self.checks] + [Verdict.INCONCLUSIVE] * len(self.doubts))
 
     @property
     def gravest_first(self) -> list[Check]:

@@ -8,10 +8,10 @@ from megasweep.analysis.timing import Floats
 from megasweep.analysis.verdicts.pairs import Pair
 from megasweep.analysis.verdicts.tolerances import Tolerances
 
-_PRINTED_GRAD_NORM = 1.001e-3  # Megatron gives it three decimals
-# Training amplifies rounding, but slowly. docs/benchmarks.md has the measurements.
-_STEPS_TO_AMPLIFY = 50
-_STEPS_BEFORE, _A_JUMP = 10, 30
+PRINTED_GRAD_NORM = 1.001e-3  # Megatron gives it three decimals
+# Training amplifies rounding, at first slowly and then in bursts. See docs/benchmarks.md.
+_STEPS_TO_AMPLIFY = 10
+_AMPLIFIED, _A_BURST = 0.1, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Parting:
 def parting(pair: Pair, tolerances: Tolerances) -> Parting | None:
     measures = {
         "loss": (pair.losses, tolerances.atol, tolerances.rtol),
-        "gradient norm": (pair.grad_norms, _PRINTED_GRAD_NORM, tolerances.grad_rtol),
+        "gradient norm": (pair.grad_norms, PRINTED_GRAD_NORM, tolerances.grad_rtol),
     }
     excesses = {name: _excess(*values, *limits) for name, (values, *limits) in measures.items()}
     worst = np.maximum(*excesses.values())
@@ -35,11 +35,13 @@ def parting(pair: Pair, tolerances: Tolerances) -> Parting | None:
     ours, theirs = (values[index] for values in measures[name][0])
     iteration = int(pair.iterations[index])
     is_late = iteration - pair.iterations[0] >= _STEPS_TO_AMPLIFY
-    before = excesses[name][max(index - _STEPS_BEFORE, 0) : index].max(initial=0)
+    before = excesses["loss"][:index].max(initial=0)
     return Parting(
         iteration=iteration,
         description=f"at step {iteration}, where the {name} is {ours:.7g} against {theirs:.7g}",
-        could_be_rounding=bool(is_late and excesses[name][index] < _A_JUMP * before),
+        could_be_rounding=bool(
+            is_late and before >= _AMPLIFIED and worst[index] < _A_BURST * before
+        ),
     )
 
 

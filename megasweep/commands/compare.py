@@ -27,16 +27,19 @@ def main(arguments: list[str]) -> int:
         metavar="SHARE",
         help="the growth that is allowed (default: 5%%)",
     )
+    add("--allow-missing", action="store_true", help="pass although NEW lacks runs that OLD has")
     args = parser.parse_args(arguments)
     tolerances = tolerances_in(args)
     from megasweep.analysis.comparison import compared_runs  # after parsing, for a quick --help
     from megasweep.analysis.frames import load
     from megasweep.analysis.verdicts.compare import GATES, compare_runs
 
-    gates = [gate.strip() for gate in ",".join(args.gate or GATES).split(",")]
+    gates = [gate.strip() for names in args.gate or () for gate in names.split(",")]
     for gate in gates:
         if gate not in GATES:
             raise UsageError(f"Unknown gate {gate!r}. {choices(gate, GATES)}")
     old, new = load(args.old, progress=True), load(args.new, progress=True)
-    judgement = compare_runs(compared_runs(old), compared_runs(new), tolerances, gates)
+    judgement = compare_runs(
+        compared_runs(old), compared_runs(new), tolerances, gates, allow_missing=args.allow_missing
+    )
     return pronounce(judgement, args, "compare", [old, new])

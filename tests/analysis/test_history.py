@@ -56,5 +56,7 @@ def test_logs_are_ordered_by_their_dates():
     for name, day, gap in (("d", 1, 0), ("c", 2, 0), ("b", 3, 0.02), ("a", 4, 0.02)):
         path = log(f"logs/{name}.log", curve(gap))
         path.write_text(path.read_text().replace("2026-01-05", f"2026-01-0{day}"))
-    (change,) = examine(megasweep.load("logs")).level_changes
+    findings = examine(megasweep.load("logs"))
+    ((change,), (check,)) = findings.level_changes, findings.judgement.checks
+    assert (check.subject.name, check.reference.name, check.verdict) == ("a", "d", "fail")
     assert (change.measure, change.occasion.label) == ("loss", "b")

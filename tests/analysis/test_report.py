@@ -10,6 +10,7 @@ from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import plan
 from tests.analysis.sweeps import HOSTILE, sweep
 from tests.analysis.texts import STEPS
+from tests.analysis.verdicts.logs import TP2, curve, log
 from tests.helpers import arguments_dump, iteration_line, write
 
 
@@ -123,3 +124,10 @@ def test_a_sweep_that_has_not_started_has_a_report(tmp_path):
     results = megasweep.load(tmp_path)
     assert results.steps.empty
     assert "1 run: 1 pending" in page(results, tmp_path).text
+
+
+def test_a_winner_that_fails_its_verdict_is_marked(tmp_path):
+    log("logs/dp2.log", data_parallel_size=2)
+    log("logs/tp2.log", curve(0.05), ms=50, **TP2)
+    text = page(megasweep.load("logs"), tmp_path).text
+    assert text.index("train the same model? fail") < text.index("tp2 50.1 ms a step. It fails")

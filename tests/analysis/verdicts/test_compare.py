@@ -218,3 +218,50 @@ def test_a_baseline_of_format_1_opens_whole():
     ]
     assert saved.runs[columns].equals(original.runs[columns])
     np.testing.assert_array_equal(saved.steps["loss"], original.steps["loss"])
+
+
+def test_runs_and_seeds_that_have_gone_prevent_a_pass():
+    night("old", "repeats=2")
+    night("new")
+    result = judged("compare", "old", "new")
+    assert (result["verdict"], len(result["only_old"])) == ("inconclusive", 4)
+    assert judged("compare", "old", "new", "--allow-missing")["verdict"] == "pass"
+    assert judged("compare", "new", "old")["verdict"] == "pass"
+
+
+def test_a_new_run_that_crashed_fails_without_a_match():
+    for side in ("old", "new"):
+        log(f"{side}/a.log")
+    log("new/b.log", [], end="Traceback (most recent call last):\nImportError: no\n", **TP2)
+    assert gates("old", "new")["run"] == "fail"
+
+
+def test_new_software_beside_the_old_is_compared_too():
+    night("old", "+env.BUILD=1")
+    night("new", "+env.BUILD=1")
+    night("new", "+env.BUILD=2", bf16=9, fp8=9)
+    assert judged("compare", "old", "new")["patterns"] == [
+        "step_time: all 4 runs with env.BUILD=2 fail; all 4 without it pass"
+    ]
+
+
+def test_a_gate_that_was_asked_for_needs_figures():
+    log("a.log")
+    assert judged("compare", "a.log", "a.log")["verdict"] == "pass"
+    assert judged("compare", "a.log", "a.log", "--gate", "loss,memory")["verdict"] == "inconclusive"
+
+
+def test_an_unfinished_rerun_does_not_replace_a_completed_one():
+    log("old/a.log")
+    log("old/b.log", lines=dict.fromkeys(range(4, 101), ""), end="")
+    log("new/a.log", ms=200)
+    assert gates("old", "new")["step_time"] == "fail"
+
+
+def test_stalls_that_the_median_hides_are_mentioned():
+    log("old.log")
+    log(
+        "new.log",
+        lines={n: iteration_line(n, curve()[n - 1], 1000, of=100) for n in range(4, 101, 4)},
+    )
+    assert "Stalls" in only_check("compare", "old.log", "new.log", "--gate", "step_time")["text"]

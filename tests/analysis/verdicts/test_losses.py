@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.verdict_rates import TARGETS, misses, rates
+from megasweep.cli import main
 from tests.analysis.verdicts.logs import BF16, FP8, TE, TP2, curve, judged, log, only_check, seeds
 from tests.helpers import iteration_line
 
@@ -24,7 +25,7 @@ def fp8_with_repeats(gap, *flags, count=3, **options):
 
 @pytest.mark.parametrize("gap", TARGETS)
 def test_simulated_error_rates(gap):
-    assert misses(gap, rates(gap, trials=1000)) == []
+    assert misses(gap, rates(gap, trials=1000 if gap else 3000)) == []
 
 
 def test_the_margin_holds_when_seeds_matter_too():
@@ -59,6 +60,14 @@ def test_rounding_that_grows_over_a_long_run_is_left_to_the_seeds():
     check = against_plain(curve(1e-8 * 1.12**STEP))
     assert (check["verdict"], check["method"]) == ("inconclusive", "noise")
     assert 55 < check["parts_at"] < 70
+
+
+@pytest.mark.parametrize(("norm", "verdict"), [(1.28, "inconclusive"), (2.5, "fail")])
+def test_amplified_rounding_can_come_in_a_burst_but_not_of_any_size(norm, verdict):
+    """As GPT-126m's does: half the tolerance for a while, then 15 times it in one step."""
+    losses = curve() + 3e-5 * (STEP % 6 == 0)
+    check = against_plain(losses, norm=np.where(STEP == 27, norm, 1.25))
+    assert (check["verdict"], check["parts_at"]) == (verdict, 27)
 
 
 @pytest.mark.parametrize(
@@ -179,11 +188,15 @@ def test_fp8_that_changed_no_digit_cannot_have_run():
     assert "FP8 cannot have run" in only_check("check", "logs")["message"]
 
 
-def test_a_copied_log_is_no_repeat():
+def test_a_copied_log_is_no_repeat_and_no_reference():
+    for copy in "123":
+        log(f"logs/b{copy}.log", curve(noise=1e-3), **FP8)
+    main(["baseline", "logs", "-o", "logs/baseline.json"])
+    assert only_check("check", "logs")["reference"] is None
     for copy in "123":
         log(f"logs/a{copy}.log", **TE)
-        log(f"logs/b{copy}.log", curve(noise=1e-3), **FP8)
-    assert judged("check", "logs")["verdict"] == "inconclusive"
+    result = judged("check", "logs")
+    assert (result["verdict"], len(result["left_out"])) == ("inconclusive", 4)
 
 
 def test_a_coarser_log_is_compared_with_the_means_that_it_holds():
@@ -191,11 +204,17 @@ def test_a_coarser_log_is_compared_with_the_means_that_it_holds():
     assert (check["verdict"], check["steps"]) == ("pass", 100)
 
 
-@pytest.mark.parametrize(("difference", "verdict"), [("1e-05", "pass"), ("0.2", "fail")])
-def test_on_a_gpu_copies_may_differ_by_rounding(difference, verdict):
+@pytest.mark.parametrize(
+    ("difference", "sp", "verdict"),
+    [("1e-05", False, "pass"), ("0.2", False, "fail"), ("1e-05", True, "fail")],
+)
+def test_on_a_gpu_only_copies_that_are_never_reduced_may_differ_by_rounding(
+    difference, sp, verdict
+):
     unequal = f'{{"tensor": "norm.bias", "across": "tp", "stage": 0, "difference": {difference}}}'
     check = against_plain(
-        lines={101: f'0: megasweep: audit {{"count": 1, "unequal": [{unequal}]}}\n'}
+        sequence_parallel=sp,
+        lines={101: f'0: megasweep: audit {{"count": 1, "unequal": [{unequal}]}}\n'},
     )
     assert check["verdict"] == verdict
     assert "copies of norm.bias differ across tp ranks" in check["text"]
@@ -207,3 +226,58 @@ def test_wild_losses_give_valid_json_and_no_pass(loss, steps):
     log("logs/a.log", [loss] * steps, **BF16)
     log("logs/b.log", [2.0] * steps, **BF16 | TP2)
     assert only_check("check", "logs")["verdict"] != "pass"
+
+
+@pytest.mark.parametrize("wild", [np.nan, np.inf, 5000])
+@pytest.mark.parametrize("steps", [STEP == 70, STEP > 71])
+def test_a_wild_gradient_norm_never_passes(wild, steps):
+    check = fp8_with_repeats(0, norm=np.where(steps, wild, 1.25))
+    assert check["verdict"] == "inconclusive"
+    assert "gradient norm at" in check["message"]
+
+
+def test_a_gradient_norm_that_is_always_nan_is_no_match():
+    assert against_plain(norm=np.nan)["verdict"] == "inconclusive"
+
+
+def test_a_gap_that_has_closed_is_mentioned():
+    check = fp8_with_repeats(0.012 * (STEP <= 20))
+    assert check["verdict"] == "pass"
+    assert "Earlier, in steps" in check["text"]
+
+
+def test_a_run_that_diverges_late_fails_on_one_seed():
+    assert against_plain(curve(0.01 * np.maximum(STEP - 65, 0)), both=BF16)["verdict"] == "fail"
+
+
+def test_the_one_seed_that_is_far_off_is_named():
+    fp8_with_repeats(0)
+    log("logs/fp8_seed2.log", curve(0.5), **FP8, seed=2)
+    assert "fp8_seed2 alone has a gap of +41%" in only_check("check", "logs")["text"]
+
+
+def test_runs_that_skipped_most_steps_show_nothing():
+    skipped = {n: iteration_line(n, None, of=100, skipped=1) for n in range(1, 99)}
+    assert against_plain(both={"lines": skipped})["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("split", "98,2,0", "50, 50, 0"),
+        ("lr_decay_style", "cosine", "linear"),
+        ("adam_eps", 1e-8, 1e-6),
+        ("eod_mask_loss", False, True),
+        ("tokenizer_type", "GPT2BPETokenizer", "Llama2Tokenizer"),
+    ],
+)
+def test_other_training_in_a_log_is_named_and_no_layout_is_blamed(name, old, new):
+    check = against_plain(curve(0.05), "--reference", "a", both={name: old}, **{name: new})
+    assert check["verdict"] == "inconclusive"
+    assert f"{name} is " in check["message"]
+
+
+def test_logs_that_loaded_other_checkpoints_did_not_start_alike():
+    check = against_plain(curve(0.05), pretrained_checkpoint="/other")
+    assert check["verdict"] == "inconclusive"
+    assert "did not start from the same weights" in check["text"]
