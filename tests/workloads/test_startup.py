@@ -35,6 +35,7 @@ def test_a_gpu_rank_loads_no_emulation_and_nothing_of_the_login_node():
         for end in (
             "",
             ".pretrain",
+            ".audit",
             ".probe",
             ".ranks",
             ".warm_start",

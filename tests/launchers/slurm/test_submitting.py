@@ -113,7 +113,8 @@ def test_a_drained_node_is_waited_for():
         assert "will wait for nodes" in megasweep("run", *HELD, "gpus=16").stdout
         two_left = ["run", *HELD, "launcher.exclude=n[1-2]"]
         assert "will wait for nodes" in megasweep(*two_left, "gpus=8").stdout
-        assert "has 2 such nodes" in megasweep(*two_left, "gpus=16", expect=2).stderr
+        refusal = megasweep(*two_left, "gpus=16", "out=none-queued", expect=2)
+        assert "has 2 such nodes" in refusal.stderr
     finally:
         slurm("scontrol", "update", "node=n4", "state=resume")
 
