@@ -57,10 +57,15 @@ class Corpus:
                 raise UsageError(
                     f'{where} is not a JSON object. Each line is one: {{"text": "..."}}'
                 )
-            if not isinstance(text := record.get(self._json_key), str):
+            if self._json_key not in record:
                 raise UsageError(
                     f"{where} has no text under {self._json_key!r}. "
                     f"Name its key with --json-key. {choices(self._json_key, record)}"
+                )
+            if not isinstance(text := record[self._json_key], str):
+                raise UsageError(
+                    f"{where} has {json.dumps(text):.30} under {self._json_key!r}, not a string. "
+                    "Remove the line, or name another key with --json-key."
                 )
             if text.strip():
                 yield text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair

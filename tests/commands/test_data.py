@@ -51,11 +51,12 @@ def test_megatron_reads_what_is_written(tmp_path, capsys):
     [
         (JSONL.encode() + b"{broken", "line 3 is not a JSON object"),
         (b'{"body": "x"}', "--json-key. Valid choices: body"),
+        (b'{"text": null}', "line 1 has null under 'text', not a string"),
         (b"\n", "no text"),
         (JSONL.encode("cp1252"), "Save it as UTF-8"),
         (gzip.compress(JSONL.encode())[:-12], "damaged gzip"),
     ],
-    ids=["broken", "key", "empty", "cp1252", "gzip"],
+    ids=["broken", "key", "null", "empty", "cp1252", "gzip"],
 )
 def test_bad_input_keeps_the_earlier_dataset(tmp_path, capsys, content, message):
     write_dataset(tmp_path / "a", [[1, 2]], 10)
