@@ -20,13 +20,13 @@ from megasweep.launchers.frozen_code import freeze_code
 from megasweep.launchers.slurm.control import cancel_jobs
 from megasweep.launchers.slurm.script import SETUP_FAILED, script_text, write_script
 from megasweep.launchers.slurm.site import Site
-from megasweep.launchers.slurm.submit import require_plain_path, sbatch_environment, step_for
+from megasweep.launchers.slurm.submit import require_plain_path, sbatch, step_for
 from megasweep.launchers.trainer_command import TrainerCommand
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import Plan
 from megasweep.sweeps.records import Job, Run
-from megasweep.sweeps.scheduler import read_queue, slurm
+from megasweep.sweeps.scheduler import read_queue
 
 _PROBE_MINUTES = 10
 Say = Callable[[str], None]
@@ -123,10 +123,10 @@ def _probe_on_slurm(plan: Plan, job: Job, trainer: TrainerCommand, home: Path, s
     site = Site(dataclasses.replace(plan.launcher, gpus_per_node=1, timeout_min=minutes))
     job = dataclasses.replace(job, gpus=min(2, len(site.nodes)))
     task = step_for(job, site, trainer, "--probe").task
-    text = script_text(home, "megasweep-doctor", site.options(site.shape(job)), plan.launcher.setup)
+    options = site.options(site.shape(job))
+    text = script_text(home, "megasweep-doctor", options, plan.launcher.setup)
     script = write_script(home, text, run_probe, task.command, task.env, home)
-    answer = slurm("sbatch", "--parsable", str(script), env=sbatch_environment(plan.secrets))
-    job_id = answer.split()[-1].partition(";")[0]
+    job_id = sbatch(script, options, plan.secrets)
     say(f"Waiting for the probe, Slurm job {job_id}. Ctrl-C cancels it.")
     try:
         while any(e.job_id == job_id and e.is_active for e in read_queue(os.getuid())):

@@ -9,6 +9,8 @@ from megasweep.analysis.logs.tail import logged_iteration
 from megasweep.sweeps.records import Job
 from megasweep.sweeps.settings import Launcher
 
+_LONGEST_POLL_S = 5
+
 
 @dataclass(frozen=True, kw_only=True)
 class Patience:
@@ -43,7 +45,7 @@ class Watchdog:
     def __init__(self, patience: Patience, clock: Callable[[], float] = time.monotonic) -> None:
         self._patience, self._clock = patience, clock
         self._iteration: int | None = None
-        self._since = clock()
+        self._since = self._asked = clock()
         self._step_times: deque[float] = deque(maxlen=9)
 
     def see(self, output: str) -> None:
@@ -55,7 +57,12 @@ class Watchdog:
         self._iteration, self._since = iteration, self._clock()
 
     def complaint(self) -> str | None:
-        if (silence := self._clock() - self._since) <= self._allowance():
+        """To be asked often: a long wait between two calls means that the job was suspended."""
+        now = self._clock()
+        if (unwatched := now - max(self._asked, self._since)) > _LONGEST_POLL_S:
+            self._since += unwatched
+        self._asked = now
+        if (silence := now - self._since) <= self._allowance():
             return None
         where = "start-up" if self._iteration is None else f"iteration {self._iteration}"
         return f"no progress for {silence:.0f} s after {where}"

@@ -8,6 +8,7 @@ from megasweep.conclusion import conclude
 from megasweep.execution import announce, wait_notice
 from megasweep.following import wait_for
 from megasweep.launchers.frozen_code import freeze_code
+from megasweep.launchers.slurm.control import cancel_stranded
 from megasweep.launchers.slurm.site import Site
 from megasweep.launchers.slurm.submit import (
     Request,
@@ -41,6 +42,7 @@ def run_on_slurm(plan: Plan) -> int:
         return 0
     with folder.locked(lambda: wait_notice(folder)) as lock:
         manifest = folder.add(plan.manifest)
+        cancel_stranded(folder, manifest)
         found, jobs = _what_is_missing(folder, manifest)
         announce(plan, found, jobs)
         for batch in found.active:
@@ -101,7 +103,7 @@ def _submit(
         ) from None
     try:
         submitter.submit_report(lock)
-    except SlurmError as refusal:
+    except UsageError as refusal:
         say(
             f"No job will write the report ({refusal}). Use `megasweep wait` or `report`, or give "
             "that job another partition with +launcher.report_sbatch.partition=NAME."

@@ -101,7 +101,9 @@ class _Planner:
         self._secrets: dict[str, str] = {}
 
     def add(self, settings: Settings) -> None:
-        self._first = self._first or settings
+        if self._first is None:
+            self._first = settings
+            self._environments.require_no_secret(settings.launcher.setup)
         _require_constant("out", self._first.out, settings.out)
         _require_constant("launcher", self._first.launcher, settings.launcher)
         find_trainer(settings.megatron.path, settings.image)  # an error even if nothing can run

@@ -1,6 +1,8 @@
 """Asking Slurm, through its own commands."""
 
+import math
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -48,6 +50,14 @@ def slurm(*command: str, env: Mapping[str, str] | None = None, pass_fds: Sequenc
         lines = (line.removeprefix(f"{command[0]}: error: ") for line in result.stderr.splitlines())
         raise SlurmError(f"{command[0]}: {'; '.join(filter(None, lines))}")
     return result.stdout
+
+
+def seconds(duration: str) -> float:
+    """Of a time as sinfo and squeue print it. Their words, such as `infinite`, mean no limit."""
+    if found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration):
+        days, hours, minutes, rest = (int(part or 0) for part in found.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + rest
+    return math.inf
 
 
 @dataclass(frozen=True)

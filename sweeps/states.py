@@ -120,7 +120,7 @@ class _Reader:
         if record.status == Status.RUNNING:
             status = _BY_SLURM_STATE.get(last_word, Status.NODE_FAILURE)
             return _with(state, status, "its job ended before the supervisor could record why")
-        if record.will_retry and last_word in ("CANCELLED", ""):
+        if record.will_retry and last_word == "CANCELLED":
             return _with(state, Status.CANCELLED, f"cancelled while requeued after {record.status}")
         return state
 

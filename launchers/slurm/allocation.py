@@ -10,7 +10,7 @@ from megasweep.analysis.logs.tail import tail
 from megasweep.analysis.outcomes import Outcome, only_lost_contact
 from megasweep.launchers.supervisor import Surroundings
 from megasweep.sweeps.attempts import Record, Status
-from megasweep.sweeps.scheduler import SlurmError, slurm
+from megasweep.sweeps.scheduler import SlurmError, seconds, slurm
 
 RETRIED = (Status.PREEMPTED, Status.NODE_FAILURE, Status.TIMEOUT, Status.HUNG)
 _NOTICE = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ ?(DUE TO [A-Z ]+)?")
@@ -45,10 +45,8 @@ class Allocation(Surroundings):
         except SlurmError:
             return float("inf")  # Slurm's own notice will tell
         # An array's last task has the array's id, under which squeue lists them all.
-        if found := re.search(rf"^{self.job_id} (?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)$", text, re.M):
-            days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-        return float("inf")
+        found = re.search(rf"^{self.job_id} (.*)", text, re.M)
+        return seconds(found[1]) if found else float("inf")
 
     def opening_record(self) -> Record:
         hosts = ",".join(self.hosts_in_use)
@@ -77,7 +75,17 @@ class Allocation(Surroundings):
         if notice := _NOTICE.search(tail(self._output, 2**30)[self._output_start :]):
             known = (found for words, found in _NOTICES.items() if words in (notice[1] or ""))
             return next(known, Outcome(Status.CANCELLED, "the job was cancelled"))
-        return outcome
+        return _NOTICES["PREEMPTION"] if self._is_being_preempted() else outcome
+
+    def _is_being_preempted(self) -> bool:
+        """With a GraceTime, Slurm ends the ranks at once, and tells the job only afterwards."""
+        sortable_times = os.environ | {"SLURM_TIME_FORMAT": "standard"}
+        try:
+            text = slurm("scontrol", "show", "job", self._own_task(), env=sortable_times)
+        except SlurmError:
+            return False
+        times = dict(re.findall(r"\b(Start|Preempt)Time=(\d\S+)", text))
+        return len(times) == 2 and times["Preempt"] >= times["Start"]
 
     def _all_nodes_answer(self) -> bool:
         """The ranks lose a dead node minutes before Slurm does."""

@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Iterable
 
+from megasweep.analysis.logs.tail import read_tail
 from megasweep.sweeps.attempts import Record, Status
 from megasweep.sweeps.batches import Batch, read_batches, stop_notice
 from megasweep.sweeps.files import write_atomically
-from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.folder import Manifest, State, SweepFolder
 from megasweep.sweeps.records import Job, Run
 from megasweep.sweeps.scheduler import FAILED_STATES, SlurmError, slurm
 from megasweep.sweeps.states import Survey, survey
@@ -27,6 +28,24 @@ def is_current(folder: SweepFolder, batch: Batch) -> bool:
     """False in a job that outlived its folder, if the same command has since made a new one."""
     own_id = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ["SLURM_JOB_ID"]
     return any(b.name == batch.name and b.job_id in (None, own_id) for b in read_batches(folder))
+
+
+def was_submitted_again(folder: SweepFolder, batch: Batch, job: Job) -> bool:
+    """A run that failed in a shared allocation can be, before that allocation is requeued."""
+    return any(b.number > batch.number and job.id in b.jobs for b in read_batches(folder))
+
+
+def cancel_stranded(folder: SweepFolder, manifest: Manifest) -> None:
+    """Runs whose start left the queue without a word, as after scancel, could only give up."""
+    states = survey(folder, manifest).states
+    lost = {s.id for s in manifest.starts if not (states[s.id].slurm_job or folder.has_start(s.id))}
+    _cancel_waiting(states[run.id] for run in manifest.runs if run.start in lost)
+
+
+def _cancel_waiting(states: Iterable[State]) -> None:
+    """Not with scancel's --state, under which one task's id cancels all of a pending array."""
+    waiting = (state.slurm_job or "" for state in states if state.status == Status.PENDING)
+    cancel_jobs(slurm_id for slurm_id in waiting if "_" in slurm_id)  # others share an allocation
 
 
 def settle(folder: SweepFolder) -> None:
@@ -68,19 +87,17 @@ def after_failure(
     manifest = folder.read()
     found = survey(folder, manifest)
     batches = [b for b in found.batches if b.submission == batch.submission]
-    submitted = {job_id for b in batches for job_id in b.jobs}
-    peers = [j.id for j in (manifest.starts if is_start else manifest.runs) if j.id in submitted]
-    if stop_after and (
-        cause := _shared_setup_error([found.states[j].record for j in peers], stop_after)
-    ):
+    names = {b.name for b in batches}
+    peers = (found.states[j.id] for j in (manifest.starts if is_start else manifest.runs))
+    begun = [state for state in peers if state.record.batch in names]
+    if stop_after and (cause := shared_setup_error(begun, stop_after)):
         reason = f"the first {stop_after} jobs all failed before their first step with: {cause}"
         write_atomically(stop_notice(folder, batch.submission), reason)
         cancel_jobs(
             (b.job_id for b in batches if b.job_id and b.kind == "array"), "--state=PENDING"
         )
     elif is_start:
-        doomed = (found.states[run.id].slurm_job for run in manifest.runs if run.start == job.id)
-        cancel_jobs(filter(None, doomed), "--state=PENDING")
+        _cancel_waiting(found.states[run.id] for run in manifest.runs if run.start == job.id)
 
 
 def _is_setup_error(record: Record) -> bool:
@@ -89,9 +106,15 @@ def _is_setup_error(record: Record) -> bool:
     return record.status in kinds and record.last_iteration is None
 
 
-def _shared_setup_error(records: list[Record], at_least: int) -> str | None:
-    ended = [r for r in records if r.status.has_ended and r.batch and r.status != Status.CANCELLED]
-    if len(ended) < at_least or not all(map(_is_setup_error, ended)):
+def shared_setup_error(begun: list[State], first: int) -> str | None:
+    """Failures end soonest, so those that are still going count too."""
+    states = [state for state in begun if state.status != Status.CANCELLED]
+    records = sorted((state.record for state in states), key=lambda r: r.started_at or "")
+    ended = [record for record in records if record.status.has_ended]
+    if len(ended) < first or not all(map(_is_setup_error, [*records[:first], *ended])):
+        return None
+    logs = (state.attempt.log for state in states if state.attempt and not state.status.has_ended)
+    if any(read_tail(log).last_iteration for log in logs):
         return None
     # Hosts, ranks, ports and run ids differ between runs that die of one cause.
     causes = {re.sub(r"\w*\d\w*", "", record.cause or "") for record in ended}

@@ -19,6 +19,7 @@ from megasweep.sweeps.batches import Batch, stop_notice
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.records import Job, Run
 from megasweep.sweeps.scheduler import SlurmError
+from megasweep.sweeps.secrets import hide, secret_values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,9 @@ def _run_step(work: Work, step: Step, allocation: Allocation) -> bool:
     folder, job = work.folder, step.job
     state = folder.state(job)
     record = state.record
+    is_done = isinstance(job, Run) and record.status == Status.COMPLETED
+    if is_done or control.was_submitted_again(folder, work.batch, job):
+        return record.status == Status.COMPLETED
     if state.attempt and record.batch == work.batch.name:
         if record.status == Status.RUNNING:  # nothing else ends a supervisor without a word
             again = not allocation.is_past_requeue_limit
@@ -79,7 +83,7 @@ def _run_step(work: Work, step: Step, allocation: Allocation) -> bool:
         _requeue(work, job, record, allocation)
     elif record.status == Status.TIMEOUT:
         allocation.signalled = True  # no time is left for later steps
-    elif record.status != Status.COMPLETED:
+    if record.status != Status.COMPLETED:
         with contextlib.suppress(SlurmError):  # those jobs would still end by themselves
             control.after_failure(folder, work.batch, job, record, work.stop_after_failures)
     return record.status == Status.COMPLETED
@@ -89,7 +93,7 @@ def _attempt(work: Work, step: Step, allocation: Allocation) -> Record:
     attempt = new_attempt(work.folder.home(step.job))
     allocation.hosts_in_use = allocation.hosts[: step.nodes]
     if line := os.environ.get(SETUP_FAILED):
-        cause = f"this line of launcher.setup failed: {line}"
+        cause = f"this line of launcher.setup failed: {hide(line, secret_values(os.environ))}"
         output = submitit.JobEnvironment().paths.stdout
         attempt.log.write_text(f"megasweep: not started, because {cause}\nSee {output}\n")
         opening = allocation.opening_record()

@@ -24,7 +24,8 @@ def script_text(home: Path, name: str, options: Options, setup: Sequence[str]) -
     lines = [f'ln -sf work.pkl {shlex.quote(str(home))}/"{task}_submitted.pkl"']
     if setup:  # a failed line goes to the supervisor, which records it as each run's cause
         note_failure = f'export {SETUP_FAILED}="${{{SETUP_FAILED}:-$BASH_COMMAND}}"'
-        lines += [f"trap '{note_failure}' ERR", *setup, "trap - ERR"]
+        in_sourced_file = "(( ${#BASH_SOURCE[@]} > 1 ))"  # where failures are often harmless
+        lines += [f"trap '{in_sourced_file} || {note_failure}' ERR", *setup, "trap - ERR"]
     python = [sys.executable, "-P", "-u", "-m", "submitit.core._submit", str(home)]
     text = _make_sbatch_string(
         command=f"exec {shlex.join(python)}",

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from megasweep.launchers.trainer_command import threads_per_rank
 from megasweep.sweeps.errors import UsageError, choices
 from megasweep.sweeps.grid import divisors
 from megasweep.sweeps.records import Job
-from megasweep.sweeps.scheduler import SlurmError, slurm
+from megasweep.sweeps.scheduler import SlurmError, seconds, slurm
 from megasweep.sweeps.settings import Launcher
 
 Options = dict[str, Any]  # sbatch's, by long name
@@ -47,16 +48,26 @@ class Site:
         self.launcher = launcher
 
     @functools.cached_property
-    def nodes(self) -> list[Node]:
+    def _sinfo(self) -> list[list[str]]:
+        listing = slurm("sinfo", "--noheader", "--all", "--Node", "--format=%P|%l|%N|%c|%T|%G")
+        return [line.split("|", 5) for line in listing.splitlines() if line.count("|") >= 5]
+
+    def _rows(self, partition: object = None) -> list[list[str]]:
         """Those of the chosen partitions, or of the default one."""
-        listing = slurm("sinfo", "--noheader", "--all", "--Node", "--format=%P|%N|%c|%T|%G")
-        rows = [line.split("|", 4) for line in listing.splitlines() if line.count("|") >= 4]
-        names = sorted({row[0].rstrip("*") for row in rows})
-        given = self.launcher.partition or self.launcher.sbatch.get("partition")
-        default = [row[0].rstrip("*") for row in rows if row[0].endswith("*")]
+        names = sorted({row[0].rstrip("*") for row in self._sinfo})
+        given = partition or self.launcher.sbatch.get("partition") or self.launcher.partition
+        given = given or os.environ.get("SBATCH_PARTITION")
+        default = [row[0].rstrip("*") for row in self._sinfo if row[0].endswith("*")]
         chosen = str(given).split(",") if given else default or names
         if unknown := [name for name in chosen if name not in names]:
             raise UsageError(f"Unknown partition {unknown[0]!r}. {choices(unknown[0], names)}")
+        return [row for row in self._sinfo if row[0].rstrip("*") in chosen]
+
+    def most_minutes(self, partition: object = None) -> float:
+        return max((seconds(row[1]) for row in self._rows(partition)), default=math.inf) / 60
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
         found = {
             name: Node(
                 name=name,
@@ -64,8 +75,7 @@ class Site:
                 cpus=int(cpus.rstrip("+")),
                 usable=state.rstrip("+-~#") in _USABLE,
             )
-            for partition, name, cpus, state, gres in rows
-            if partition.rstrip("*") in chosen
+            for _, _, name, cpus, state, gres in self._rows()
         }
         return list(found.values())
 
@@ -133,6 +143,21 @@ class Site:
 
     def check(self, shape: Shape, wanted_by: str) -> str | None:
         """Refuse what Slurm would accept and leave pending for ever. Returns a warning, if any."""
+        time_warning = self._check_time(self.options(shape))
+        return self._check_nodes(shape, wanted_by) or time_warning
+
+    def _check_time(self, options: Options) -> str | None:
+        if options["time"] <= (most := self.most_minutes()):
+            return None
+        limit = f"The partition allows {most:g} minutes, and the jobs ask for {options['time']}."
+        if "qos" in options:
+            return f"{limit} They will stay pending unless the QOS lifts that limit."
+        raise UsageError(
+            f"{limit} Lower launcher.timeout_min, or name a launcher.qos that lifts the limit. "
+            "Nothing was submitted."
+        )
+
+    def _check_nodes(self, shape: Shape, wanted_by: str) -> str | None:
         nodes = self.nodes
         try:
             slurm("sbatch", "--test-only", *as_flags(self.options(shape)), "--wrap=true")

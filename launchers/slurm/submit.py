@@ -6,6 +6,7 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from megasweep.launchers.slurm.job import Step, Work, run_batch, write_report
 from megasweep.launchers.slurm.script import script_text, write_script
@@ -20,10 +21,14 @@ from megasweep.sweeps.scheduler import SlurmError, slurm
 from megasweep.sweeps.states import Survey
 
 _REPORT_SHAPE = Shape(nodes=1, gpus_per_node=0, cpus_per_node=1)
+_REPORT_MINUTES = 15
 _REPORT_OPTIONS: Options = {
-    "time": 15,
     **dict.fromkeys(("exclusive", "mem-per-gpu", "cpus-per-gpu", "gres", "gpus", "gpus-per-node")),
     "cpus-per-task": 1,
+}
+# A user's defaults for these would move a job's output, change its tasks, or keep sbatch waiting.
+_OWN_VARIABLES = {
+    f"SBATCH_{name}" for name in ("ARRAY_INX", "ERROR", "OPEN_MODE", "OUTPUT", "SIGNAL", "WAIT")
 }
 
 
@@ -104,11 +109,24 @@ def most_hours(requests: Sequence[Request], site: Site) -> tuple[float, float]:
     return gpus, cpus
 
 
-def sbatch_environment(secrets: Mapping[str, str]) -> dict[str, str]:
+def sbatch(
+    script: Path, options: Options, secrets: Mapping[str, str], pass_fds: Sequence[int] = ()
+) -> str:
+    """The job's id. Options are given as flags too, since SBATCH_* variables beat the script's."""
+    exported = str(options.get("export") or os.environ.get("SBATCH_EXPORT") or "ALL").split(",")
+    if secrets and "ALL" not in map(str.upper, exported):
+        named = [name for name in exported if name.upper() not in ("NONE", "NIL")]
+        options = options | {"export": ",".join([*named, *secrets])}
+    command = ["sbatch", "--parsable", *as_flags(options), str(script)]
+    answer = slurm(*command, env=_environment(secrets), pass_fds=pass_fds)
+    return answer.split()[-1].partition(";")[0]
+
+
+def _environment(secrets: Mapping[str, str]) -> dict[str, str]:
     """Inside a job, that job's own variables would leak into the new one."""
     leaks = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if "SLURM_JOB_ID" in os.environ else ()
     kept = {k: v for k, v in os.environ.items() if k == "SLURM_CONF" or not k.startswith(leaks)}
-    return kept | dict(secrets)
+    return {k: v for k, v in kept.items() if k not in _OWN_VARIABLES} | dict(secrets)
 
 
 class Submitter:
@@ -160,14 +178,20 @@ class Submitter:
             tried={job: attempt.number for job, attempt in attempts.items() if attempt},
             owner=os.getuid(),
         )
-        changes = {} if ids else _REPORT_OPTIONS | launcher.report_sbatch
-        if batch.kind == "array":
-            changes = {
-                "array": f"0-{len(ids) - 1}" + (f"%{request.at_once}" * bool(request.at_once))
-            }
-        options = self._site.options(request.shape, changes)
-        text = script_text(batch.home(self._folder), batch.name, options, launcher.setup)
+        home = batch.home(self._folder)
+        text = script_text(home, batch.name, self._options(request), launcher.setup)
         return batch, text, [step_for(job, self._site, self._trainer) for job in request.jobs]
+
+    def _options(self, request: Request) -> Options:
+        site, changes = self._site, {}
+        if not request.jobs:
+            own = site.launcher.report_sbatch
+            minutes = int(min(_REPORT_MINUTES, site.most_minutes(own.get("partition"))))
+            changes = _REPORT_OPTIONS | {"time": minutes} | own
+        elif not site.launcher.single_allocation:
+            throttle = f"%{request.at_once}" if request.at_once else ""
+            changes = {"array": f"0-{len(request.jobs) - 1}{throttle}"}
+        return site.options(request.shape, changes)
 
     def _after(self, request: Request) -> list[Batch]:
         if not request.jobs:
@@ -194,24 +218,18 @@ class Submitter:
         batch.save(self._folder)
         # afterany, not afterok: a job that waits for a failed one would be pending for ever.
         after = ":".join(dict.fromkeys(str(earlier.job_id) for earlier in self._after(request)))
-        # The name is repeated here, where it also wins over a user's SBATCH_JOB_NAME.
-        flags = [
-            "--parsable",
-            f"--job-name={batch.name}",
-            *[f"--dependency=afterany:{after}"] * bool(after),
-        ]
+        options = self._options(request) | {"job-name": batch.name}
+        if after:
+            options["dependency"] = f"afterany:{after}"
         try:
             # sbatch holds the folder's lock too, so the next command sees whatever it submitted.
-            answer = slurm(
-                "sbatch", *flags, str(script), env=sbatch_environment(secrets), pass_fds=[lock]
-            )
+            job_id = sbatch(script, options, secrets, pass_fds=[lock])
         except SlurmError as refusal:
-            if is_submit_limit(
-                refusal
-            ):  # after any other error the job may exist, so its record stays
+            # After any other error the job may exist, so its record stays.
+            if is_submit_limit(refusal):
                 shutil.rmtree(home)
             raise
-        batch = dataclasses.replace(batch, job_id=answer.split()[-1].partition(";")[0])
+        batch = dataclasses.replace(batch, job_id=job_id)
         batch.save(self._folder)
         self._next += 1
         self.submitted.append(batch)

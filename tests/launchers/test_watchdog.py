@@ -36,3 +36,12 @@ def allowance(steps, step_s, *overrides):
 )
 def test_how_long_a_run_may_be_silent(steps, step_s, overrides, seconds):
     assert allowance(steps, step_s, *overrides.split()) == seconds
+
+
+def test_time_spent_suspended_is_not_silence():
+    planned, clock = plan(["launcher=slurm", "hardware=cpu"]), [0]
+    watchdog = Watchdog(patience_for(planned.runs[0], planned.launcher), lambda: clock[0])
+    for clock[0] in [*range(1001), *range(9000, 9801)]:
+        assert not watchdog.complaint()
+    clock[0] += 1
+    assert watchdog.complaint() == "no progress for 1801 s after start-up"

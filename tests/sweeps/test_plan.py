@@ -297,3 +297,22 @@ def test_repeats_run_every_point_on_the_same_seeds_and_keep_the_first_runs():
 def test_impossible_repeats_are_refused(repeats, said):
     with pytest.raises(UsageError, match=said):
         plan(["hardware=cpu", f"repeats={repeats}"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["export MY_TOKEN=hunter22", "login --token hf_hunter22hunter22hunter22", "echo hunter2"],
+)
+def test_a_secret_in_a_setup_line_is_refused_without_being_shown(line, monkeypatch):
+    monkeypatch.setenv("SITE_PASSWORD", "hunter2" if line.startswith("echo") else "")
+    with pytest.raises(UsageError, match=r"Line 2 of launcher\.setup holds a secret") as error:
+        plan(["launcher=slurm", "hardware=cpu", f"launcher.setup=['cd .','{line}']"])
+    assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "line", ["export MY_TOKEN=$(cat ~/token)", 'export SSH_KEY="/keys/a"', "export USE_TOKEN=1"]
+)
+def test_a_setup_line_may_say_where_a_secret_is(line):
+    planned = plan(["launcher=slurm", "hardware=cpu", f"launcher.setup=['{line}']"])
+    assert planned.launcher.setup == (line,)

@@ -36,7 +36,8 @@ def ours(status, **fields):
         (ours("oom"), {}, "oom"),
         (ours("running"), {}, "node_failure"),
         (ours("running"), {"ended": {"0": "TIMEOUT"}}, "timeout"),
-        (ours("preempted", will_retry=True), {}, "cancelled"),
+        (ours("preempted", will_retry=True), {"ended": {"0": "CANCELLED"}}, "cancelled"),
+        (ours("preempted", will_retry=True), {}, "preempted"),  # as under PreemptMode=CANCEL
         ([], {}, "cancelled"),
         ([], {"ended": {"0": "FAILED"}}, "failed"),
         ([], {"job_id": None}, "pending"),  # sbatch never took it

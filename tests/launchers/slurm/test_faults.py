@@ -41,8 +41,8 @@ class Sweep:
         return [json.loads(record.read_text())["status"] for record in records]
 
 
-def preempted(sweep):
-    sweep.submit("n1", SAVING)
+def preempted(sweep, partition="batch"):
+    sweep.submit("n1", SAVING, f"launcher.partition={partition}", "launcher.timeout_min=10")
     freeze_at(sweep.out, 6)
     sweep.while_running = statuses(sweep.out)[0]
     slurm(
@@ -52,6 +52,10 @@ def preempted(sweep):
         lambda: [r for r in statuses(sweep.out) if r["status"] != "running"]
     )[0]
     finish(sweep.out, 0)
+
+
+def preempted_with_grace(sweep):
+    preempted(sweep, "short")
 
 
 def out_of_time_twice(sweep):
@@ -112,7 +116,7 @@ def after(sandbox, layouts_sweep, tmp_path_factory):
     done = {}
     for together in (
         [preempted, out_of_time_twice, hung],
-        [crashed, cancelled],
+        [preempted_with_grace, crashed, cancelled],
         [lost_first_node, lost_other_node],
     ):
         with ThreadPoolExecutor() as pool:
@@ -133,6 +137,7 @@ def after(sandbox, layouts_sweep, tmp_path_factory):
     ("fault", "first_attempt"),
     [
         (preempted, "preempted"),
+        (preempted_with_grace, "preempted"),
         (hung, "hung"),
         (lost_first_node, "node_failure"),
         (lost_other_node, "node_failure"),

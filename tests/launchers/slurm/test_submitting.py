@@ -94,6 +94,7 @@ def test_a_dry_run_prints_the_scripts_that_a_real_one_writes(tmp_path):
         ("gpus=8 launcher.gpus_per_node=8", "has 0 such nodes"),
         ("gpus=16 launcher.exclude=n1,n2", "Nothing was submitted"),
         ("launcher.partition=bach", "Did you mean batch?"),
+        ("launcher.partition=short", "allows 10 minutes, and the jobs ask for 60"),
         ("launcher.constraint=nothing", "Invalid feature"),
         ("+launcher.sbatch.nothing=1", "unrecognized option"),
         ("+launcher.sbatch.time=1:00:00", "launcher.timeout_min"),
@@ -105,6 +106,34 @@ def test_what_could_never_run_is_refused_before_submission(capsys, overrides, me
     assert main(["run", *HELD, *overrides.split(" ")]) == 2
     assert message in capsys.readouterr().err
     assert (queue(), list(Path().iterdir())) == ([], [])
+
+
+def test_the_report_keeps_within_the_partitions_time_limit():
+    megasweep("run", *SEEDS, "launcher.partition=short", "launcher.timeout_min=5")
+    assert set(queue("%l")) == {"5:00", "10:00"}
+
+
+def test_a_qos_may_lift_the_time_limit():
+    result = megasweep("run", *SEEDS, "launcher.partition=short", "launcher.qos=normal")
+    assert "stay pending unless the QOS lifts" in result.stdout
+
+
+def test_the_users_sbatch_variables_only_fill_in():
+    defaults = {"PARTITION": "urgent", "TIMELIMIT": "600", "ARRAY_INX": "5-6", "WAIT": "1"}
+    env = {f"SBATCH_{name}": value for name, value in defaults.items()}
+    megasweep("run", *SEEDS, "launcher.timeout_min=5", env=env)
+    assert Counter(queue("%P %l")) == {"urgent 5:00": 7, "urgent 15:00": 1}
+    assert (
+        "allows 10" in megasweep("run", *HELD, env={"SBATCH_PARTITION": "short"}, expect=2).stderr
+    )
+
+
+def test_a_secret_reaches_a_job_that_exports_nothing(tmp_path):
+    setup = f"launcher.setup='printenv MY_TOKEN >> {tmp_path}/seen; exit 1'"
+    secret = ["+env.MY_TOKEN=abcdefgh", "+launcher.sbatch.export=NONE"]
+    megasweep("run", *ON_SLURM, "parity=false", setup, *secret, "out=o")
+    finish("o", 1)
+    assert (tmp_path / "seen").read_text() == "abcdefgh\n"
 
 
 def test_a_drained_node_is_waited_for():
@@ -193,6 +222,29 @@ def test_cancelled_runs_stay_cancelled_until_the_command_is_repeated():
     assert submitted("o") == [1] * 7
 
 
+def test_runs_whose_start_was_cancelled_are_submitted_again_with_it():
+    command = ["run", *HELD, "train.seed=1,2", "out=o"]
+    megasweep(*command)
+    stranded, other = (run["slurm_job"] for run in statuses("o"))
+    slurm("scancel", f"{min(map(int, queue('%F')))}_0")
+    assert "1 already in Slurm's queue" in megasweep(*command).stdout
+    again, untouched = (run["slurm_job"] for run in statuses("o"))
+    assert (submitted("o"), untouched) == ([1, 1], other)
+    assert stranded not in queue()
+    assert "afterany" in dict(line.split() for line in queue("%i %E"))[again]
+
+
+def test_an_old_job_leaves_alone_a_run_that_was_submitted_again():
+    command = ["run", *ON_SLURM, "parity=false", "launcher.single_allocation=true", "out=o"]
+    for _ in range(2):
+        megasweep(*command, "launcher.setup='false'")
+        (run,) = finish("o", 1)
+        wait_until(lambda: not queue())
+    slurm("scontrol", "requeue", json.loads(Path("o/slurm/1/batch.json").read_text())["job_id"])
+    wait_until(lambda: not queue())
+    assert statuses("o")[0]["attempts"] == run["attempts"] == 2
+
+
 def test_a_refresh_asks_slurm_once(monkeypatch):
     megasweep("run", *SEEDS, "gpus=1,2")
     commands, run = [], subprocess.run
@@ -209,9 +261,18 @@ def test_a_failed_start_leaves_nothing_pending():
     wait_until(lambda: not queue())
 
 
+def test_a_failed_start_takes_only_its_own_runs():
+    megasweep("run", *HELD, "train.seed=1,2", "launcher.setup='false'", "out=o")
+    slurm("scontrol", "release", f"{min(map(int, queue('%F')))}_0")
+    wait_until(lambda: statuses("o")[0]["status"] == "failed")
+    assert submitted("o") == [0, 1]
+
+
 def test_a_repeated_setup_error_cancels_the_rest():
     sweep = ["parity=false", "train.seed=range(1,11)", "launcher.max_parallel=1", "out=o"]
-    megasweep("run", *ON_SLURM, *sweep, "launcher.setup=['cd .','source /no/such/file']")
+    write(Path("harmless.sh"), "which no-such-tool\nexport FINE=1\n")
+    setup = f"launcher.setup=['source {Path.cwd()}/harmless.sh','source /no/such/file']"
+    megasweep("run", *ON_SLURM, *sweep, setup)
     runs = finish("o", 1)
     assert [run["status"] for run in runs] == ["failed"] * 3 + ["cancelled"] * 7
     assert all("launcher.setup failed: source /no/such/file" in run["cause"] for run in runs)
