@@ -27,7 +27,7 @@ _TRAINING = re.compile(
     r"|rotary_|load$|pretrained_|eod_mask|reset_|\w*weight_decay|\w*init_method|\w*loss_coeff"
     r"|tokenizer_type|norm_epsilon)"
 )
-_UNDESCRIBED = "undescribed"
+UNDESCRIBED = "undescribed"
 _NEIGHBOURS = 20  # the largest groups, among which each group's nearest is sought
 
 
@@ -54,7 +54,7 @@ class Group:
 
     @property
     def is_described(self) -> bool:
-        return _UNDESCRIBED not in self.work
+        return UNDESCRIBED not in self.work
 
     @property
     def differs_by(self) -> dict[str, tuple[Any, Any]]:
@@ -143,10 +143,16 @@ def decides_training(key: str) -> bool:
     return bool(_TRAINING.match(key))
 
 
+def model_stand_in(row: Row) -> dict[str, Any]:
+    """For a log without the model's sizes. One that does not name it either is like no other."""
+    if "model.hidden_size" in row["settings"]:
+        return {}
+    return {"model": row["model"]} if row["model"] else {UNDESCRIBED: row["run_id"]}
+
+
 def _work(row: Row) -> dict[str, Any]:
     work = {key: value for key, value in row["settings"].items() if decides_model(key)}
-    if "model.hidden_size" not in work:  # a log that does not say what it trained is like no other
-        work |= {"model": row["model"]} if row["model"] else {_UNDESCRIBED: row["run_id"]}
+    work |= model_stand_in(row)
     return work | {"hardware": row["hardware"] or row["device"]}
 
 

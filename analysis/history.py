@@ -90,7 +90,7 @@ def _settled_loss(configuration: Configuration) -> float:
 
 
 def _step_ms(configuration: Configuration) -> float:
-    return statistics.median([run.pace.value for run in configuration.runs if run.pace] or [0])
+    return configuration.pace.value if configuration.pace else 0
 
 
 def in_time_order(runs: list[ComparedRun]) -> list[list[ComparedRun]]:

@@ -18,7 +18,7 @@ from megasweep.analysis.outcomes import judge
 from megasweep.launchers.devices import check_machine, usable_gpus
 from megasweep.launchers.frozen_code import freeze_code
 from megasweep.launchers.slurm.control import cancel_jobs
-from megasweep.launchers.slurm.script import SETUP_FAILED, script_text, write_script
+from megasweep.launchers.slurm.script import script_text, setup_failure, write_script
 from megasweep.launchers.slurm.site import Site
 from megasweep.launchers.slurm.submit import require_plain_path, sbatch, step_for
 from megasweep.launchers.trainer_command import TrainerCommand
@@ -95,8 +95,8 @@ def _probe_job(plan: Plan, runs: list[Run]) -> Job:
 
 def run_probe(command: list[str], env: dict[str, str], home: Path) -> None:
     with (home / "probe.log").open("w") as log:
-        if line := os.environ.get(SETUP_FAILED):
-            log.write(f"SetupError: this line of launcher.setup failed: {line}\n")
+        if cause := setup_failure():
+            log.write(f"SetupError: {cause}\n")
             return
         variables = os.environ | env | {"MEGASWEEP_ATTEMPT": str(home)}
         try:

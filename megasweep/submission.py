@@ -42,8 +42,9 @@ def run_on_slurm(plan: Plan) -> int:
         return 0
     with folder.locked(lambda: wait_notice(folder)) as lock:
         manifest = folder.add(plan.manifest)
-        cancel_stranded(folder, manifest)
         found, jobs = _what_is_missing(folder, manifest)
+        if cancel_stranded(folder, manifest, found):
+            found, jobs = _what_is_missing(folder, manifest)
         announce(plan, found, jobs)
         for batch in found.active:
             batch.save(folder)  # with its id, if a killed command had not recorded that

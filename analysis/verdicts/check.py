@@ -138,7 +138,7 @@ def _explained(check: Check, everything: list[Configuration]) -> Check:
     remedy = "Add a run of the same model to compare it with: another layout, or one without FP8."
     others = [c for c in everything[:_NEIGHBOURS] if c is not subject]
     unlike = [(found, c) for c in others if (found := differences(subject, c))]
-    if "undescribed" in subject.settings:
+    if not subject.is_described:
         message = "It has no reference, since its log does not say what it trained."
         remedy = "Name the reference with --reference RUN."
     elif not subject.has_completed:

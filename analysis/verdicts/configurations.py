@@ -2,6 +2,7 @@
 
 import os
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +10,15 @@ from functools import cached_property
 from typing import Any
 
 from megasweep.analysis.compared_run import ComparedRun
-from megasweep.analysis.comparison import decides_model, decides_training, fingerprint, grouped
+from megasweep.analysis.comparison import (
+    UNDESCRIBED,
+    decides_model,
+    decides_training,
+    fingerprint,
+    grouped,
+    model_stand_in,
+)
+from megasweep.analysis.timing import Estimate
 
 SEED = "train.seed"
 LAYOUT = ("gpus", "dp", "tp", "pp", "sp", "vpp", "cp", "ep")
@@ -30,6 +39,23 @@ class Configuration:
     @property
     def has_completed(self) -> bool:
         return any(run.completed for run in self.runs)
+
+    @property
+    def is_described(self) -> bool:
+        return UNDESCRIBED not in self.settings
+
+    @cached_property
+    def pace(self) -> Estimate | None:
+        """Runs differ by more than one run's steps do, so the interval spans their medians."""
+        paces = [run.pace for run in self.runs if run.pace]
+        if not paces:
+            return None
+        values = [pace.value for pace in paces]
+        lows, highs = [p.low for p in paces if p.low], [p.high for p in paces if p.high]
+        if not (lows and highs):
+            return Estimate(statistics.median(values))
+        low, high = statistics.median(lows), statistics.median(highs)
+        return Estimate(statistics.median(values), min(low, *values), max(high, *values))
 
     @cached_property
     def name(self) -> str:
@@ -61,7 +87,7 @@ class Configuration:
 
 
 def shapes_training(key: str) -> bool:
-    of_the_run = key in ("undescribed", "model") or decides_model(key) or decides_training(key)
+    of_the_run = key in (UNDESCRIBED, "model") or decides_model(key) or decides_training(key)
     return of_the_run and key not in ("train.log_interval", "parity")
 
 
@@ -72,8 +98,7 @@ def _of_fp8(key: str) -> bool:
 def _settings(run: ComparedRun) -> dict[str, Any]:
     settings, row = run.settings, run.row
     settings.pop(SEED, None)
-    if "model.hidden_size" not in settings:  # a log that does not say what it trained
-        settings |= {"model": row["model"]} if row["model"] else {"undescribed": row["run_id"]}
+    settings |= model_stand_in(row)
     return settings | ({"hardware": row["hardware"]} if row["hardware"] else {})
 
 

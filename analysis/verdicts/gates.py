@@ -1,7 +1,6 @@
 """Whether step time, memory or the FP8 speed-up has got worse."""
 
 import statistics
-from collections.abc import Sequence
 from dataclasses import replace
 
 from megasweep.analysis.compared_run import ComparedRun
@@ -21,7 +20,7 @@ def judge_step_time(
     new: Configuration, old: Configuration, tolerances: Tolerances
 ) -> Ruling | None:
     """None where the old side has nothing to hold the new one to."""
-    ours, theirs = _pace(new), _pace(old)
+    ours, theirs = new.pace, old.pace
     if theirs is None:
         return None
     if unlike := _unlike(new, old):
@@ -109,24 +108,8 @@ def _planned(configuration: Configuration) -> object:
     return configuration.settings.get("hardware") if "parity" in configuration.settings else None
 
 
-def _pace(configuration: Configuration) -> Estimate | None:
-    return _pooled([run.pace for run in configuration.runs if run.pace])
-
-
-def _pooled(paces: Sequence[Estimate]) -> Estimate | None:
-    """Runs differ by more than the steps of one run do, so the interval spans their medians."""
-    if not paces:
-        return None
-    values = [pace.value for pace in paces]
-    lows, highs = [p.low for p in paces if p.low], [p.high for p in paces if p.high]
-    if not (lows and highs):
-        return Estimate(statistics.median(values))
-    low, high = statistics.median(lows), statistics.median(highs)
-    return Estimate(statistics.median(values), min(low, *values), max(high, *values))
-
-
 def _speedup(fp8: Configuration, twin: Configuration) -> Estimate | None:
-    ours, theirs = _pace(fp8), _pace(twin)
+    ours, theirs = fp8.pace, twin.pace
     return theirs.ratio_to(ours) if ours and theirs else None
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable
 
-from megasweep.analysis.comparison import grouped
+from megasweep.analysis.comparison import UNDESCRIBED, grouped
 from megasweep.analysis.formats import plain
 from megasweep.analysis.verdicts.configurations import SOFTWARE, Configuration
 from megasweep.sweeps.naming import varying_keys
@@ -12,7 +12,7 @@ Matches = dict[Configuration, Configuration]  # from new to old
 
 _MODEL = ("model.num_layers", "model.hidden_size", "model.num_attention_heads")
 # These follow from other settings, or say nothing about the run.
-_NO_AXIS = re.compile(r"undescribed|\w+\.digest")
+_NO_AXIS = re.compile(rf"{UNDESCRIBED}|\w+\.digest")
 
 
 def match(old: list[Configuration], new: list[Configuration]) -> Matches:
@@ -21,7 +21,7 @@ def match(old: list[Configuration], new: list[Configuration]) -> Matches:
     New software that was run beside the old is held to the old side too.
     """
     matches: Matches = {}
-    olds, news = (grouped(filter(_is_described, side), _shape) for side in (old, new))
+    olds, news = (grouped((c for c in side if c.is_described), _shape) for side in (old, new))
     for shape in olds.keys() & news.keys():
         sides = olds[shape], news[shape]
         swept = [
@@ -38,11 +38,7 @@ def match(old: list[Configuration], new: list[Configuration]) -> Matches:
     if len(old) == len(new) == 1 and not matches and _could_be_one(old[0], new[0]):
         return {new[0]: old[0]}
     by_name = _by_key(old, new, lambda c: c.name).items()
-    return matches | {n: o for n, o in by_name if not (_is_described(n) and _is_described(o))}
-
-
-def _is_described(configuration: Configuration) -> bool:
-    return "undescribed" not in configuration.settings
+    return matches | {n: o for n, o in by_name if not (n.is_described and o.is_described)}
 
 
 def _could_be_one(*sides: Configuration) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 
+from megasweep.analysis.comparison import UNDESCRIBED
 from megasweep.analysis.formats import plain
 from megasweep.analysis.verdicts.configurations import LAYOUT, Configuration
 from megasweep.analysis.verdicts.records import Verdict
@@ -59,5 +60,5 @@ def _traits(configuration: Configuration) -> Iterator[str]:
             yield from (f"{axis}>1", f"{axis}={row[axis]}")
     yield from (f"{key}={row[key]}" for key in ("dtype", "impl", "model") if row[key])
     for key, value in configuration.settings.items():
-        if not (key.endswith(".digest") or key.startswith("model.") or key == "undescribed"):
+        if not (key.endswith(".digest") or key.startswith("model.") or key == UNDESCRIBED):
             yield f"{key}={plain(value)}"

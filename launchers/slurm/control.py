@@ -35,17 +35,22 @@ def was_submitted_again(folder: SweepFolder, batch: Batch, job: Job) -> bool:
     return any(b.number > batch.number and job.id in b.jobs for b in read_batches(folder))
 
 
-def cancel_stranded(folder: SweepFolder, manifest: Manifest) -> None:
-    """Runs whose start left the queue without a word, as after scancel, could only give up."""
-    states = survey(folder, manifest).states
+def cancel_stranded(folder: SweepFolder, manifest: Manifest, found: Survey) -> bool:
+    """Runs whose start left the queue without a word, as after scancel, could only give up.
+
+    Returns whether there were any.
+    """
+    states = found.states
     lost = {s.id for s in manifest.starts if not (states[s.id].slurm_job or folder.has_start(s.id))}
-    _cancel_waiting(states[run.id] for run in manifest.runs if run.start in lost)
+    return _cancel_waiting(states[run.id] for run in manifest.runs if run.start in lost)
 
 
-def _cancel_waiting(states: Iterable[State]) -> None:
+def _cancel_waiting(states: Iterable[State]) -> bool:
     """Not with scancel's --state, under which one task's id cancels all of a pending array."""
     waiting = (state.slurm_job or "" for state in states if state.status == Status.PENDING)
-    cancel_jobs(slurm_id for slurm_id in waiting if "_" in slurm_id)  # others share an allocation
+    tasks = [slurm_id for slurm_id in waiting if "_" in slurm_id]  # others share an allocation
+    cancel_jobs(tasks)
+    return bool(tasks)
 
 
 def settle(folder: SweepFolder) -> None:
@@ -113,7 +118,7 @@ def shared_setup_error(begun: list[State], first: int) -> str | None:
     ended = [record for record in records if record.status.has_ended]
     if len(ended) < first or not all(map(_is_setup_error, [*records[:first], *ended])):
         return None
-    logs = (state.attempt.log for state in states if state.attempt and not state.status.has_ended)
+    logs = (state.log for state in states if state.log and not state.status.has_ended)
     if any(read_tail(log).last_iteration for log in logs):
         return None
     # Hosts, ranks, ports and run ids differ between runs that die of one cause.

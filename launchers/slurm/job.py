@@ -12,14 +12,13 @@ import submitit
 
 from megasweep.launchers.slurm import control
 from megasweep.launchers.slurm.allocation import Allocation
-from megasweep.launchers.slurm.script import SETUP_FAILED
+from megasweep.launchers.slurm.script import setup_failure
 from megasweep.launchers.supervisor import Task, supervise
 from megasweep.sweeps.attempts import Record, Status, new_attempt, now
 from megasweep.sweeps.batches import Batch, stop_notice
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.records import Job, Run
 from megasweep.sweeps.scheduler import SlurmError
-from megasweep.sweeps.secrets import hide, secret_values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +91,7 @@ def _run_step(work: Work, step: Step, allocation: Allocation) -> bool:
 def _attempt(work: Work, step: Step, allocation: Allocation) -> Record:
     attempt = new_attempt(work.folder.home(step.job))
     allocation.hosts_in_use = allocation.hosts[: step.nodes]
-    if line := os.environ.get(SETUP_FAILED):
-        cause = f"this line of launcher.setup failed: {hide(line, secret_values(os.environ))}"
+    if cause := setup_failure():
         output = submitit.JobEnvironment().paths.stdout
         attempt.log.write_text(f"megasweep: not started, because {cause}\nSee {output}\n")
         opening = allocation.opening_record()

@@ -4,6 +4,7 @@ submitit's own `submit` moves the pickle into place after sbatch, so a kill betw
 the job. Here the batch has one pickle, written first, and each task links to it as it starts.
 """
 
+import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -14,8 +15,9 @@ from submitit.core.utils import DelayedSubmission
 from submitit.slurm.slurm import _make_sbatch_string
 
 from megasweep.launchers.slurm.site import Options
+from megasweep.sweeps.secrets import hide, secret_values
 
-SETUP_FAILED = "MEGASWEEP_FAILED_SETUP"
+_SETUP_FAILED = "MEGASWEEP_FAILED_SETUP"
 
 
 def script_text(home: Path, name: str, options: Options, setup: Sequence[str]) -> str:
@@ -23,7 +25,7 @@ def script_text(home: Path, name: str, options: Options, setup: Sequence[str]) -
     task = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}" if is_array else "${SLURM_JOB_ID}"
     lines = [f'ln -sf work.pkl {shlex.quote(str(home))}/"{task}_submitted.pkl"']
     if setup:  # a failed line goes to the supervisor, which records it as each run's cause
-        note_failure = f'export {SETUP_FAILED}="${{{SETUP_FAILED}:-$BASH_COMMAND}}"'
+        note_failure = f'export {_SETUP_FAILED}="${{{_SETUP_FAILED}:-$BASH_COMMAND}}"'
         in_sourced_file = "(( ${#BASH_SOURCE[@]} > 1 ))"  # where failures are often harmless
         lines += [f"trap '{in_sourced_file} || {note_failure}' ERR", *setup, "trap - ERR"]
     python = [sys.executable, "-P", "-u", "-m", "submitit.core._submit", str(home)]
@@ -42,6 +44,13 @@ def script_text(home: Path, name: str, options: Options, setup: Sequence[str]) -
     return "".join(
         line for line in text.splitlines(True) if not line.startswith("#SBATCH --signal=")
     )
+
+
+def setup_failure() -> str | None:
+    """Inside the job: the cause, if the script noted a line that failed."""
+    if line := os.environ.get(_SETUP_FAILED):
+        return f"this line of launcher.setup failed: {hide(line, secret_values(os.environ))}"
+    return None
 
 
 def write_script(home: Path, text: str, function: Callable[..., None], *arguments: Any) -> Path:

@@ -158,14 +158,13 @@ class Site:
         )
 
     def _check_nodes(self, shape: Shape, wanted_by: str) -> str | None:
-        nodes = self.nodes
         try:
             slurm("sbatch", "--test-only", *as_flags(self.options(shape)), "--wrap=true")
         except SlurmError as refusal:
             if is_submit_limit(refusal):
                 return None
             gpus = shape.gpus_per_node if self.gpu_options(shape) else 0
-            allowed = (node for node in nodes if node.name not in self._excluded)
+            allowed = (node for node in self.nodes if node.name not in self._excluded)
             large = [n for n in allowed if n.gpus >= gpus and n.cpus >= shape.cpus_per_node]
             only_down = sum(node.usable for node in large) < shape.nodes <= len(large)
             if only_down and "not available" in str(refusal):

@@ -2,7 +2,8 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from megasweep.analysis.verdicts.tolerances import Tolerances
@@ -67,16 +68,16 @@ def pronounce(
     from megasweep.analysis.verdicts import outputs
 
     inputs = list(inputs)
-    writers = {
-        "--junit": (args.junit, outputs.as_junit(judgement, f"megasweep.{command}")),
-        "--markdown": (args.markdown, outputs.as_markdown(judgement)),
+    writers: dict[str, tuple[str | None, Callable[[Judgement], str]]] = {
+        "--junit": (args.junit, partial(outputs.as_junit, suite_name=f"megasweep.{command}")),
+        "--markdown": (args.markdown, outputs.as_markdown),
     }
-    for flag, (given, content) in writers.items():
+    for flag, (given, render) in writers.items():
         if given is not None:
             path = output_path(flag, given)
             keep_inputs(flag, path, *inputs)
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, content)
+            write_atomically(path, render(judgement))
     for results in inputs:
         for line in skipped_lines(results):
             warn(line)
