@@ -96,7 +96,9 @@ def _attempt(work: Work, step: Step, allocation: Allocation) -> Record:
         attempt.log.write_text(f"megasweep: not started, because {cause}\nSee {output}\n")
         opening = allocation.opening_record()
         attempt.write(
-            dataclasses.replace(opening, status=Status.FAILED, cause=cause, ended_at=now())
+            dataclasses.replace(
+                opening, status=Status.FAILED, cause=cause, started_at=now(), ended_at=now()
+            )
         )
         return attempt.read()
     srun, *rest = step.task.command

@@ -277,6 +277,7 @@ def test_a_repeated_setup_error_cancels_the_rest():
     assert [run["status"] for run in runs] == ["failed"] * 3 + ["cancelled"] * 7
     assert all("launcher.setup failed: source /no/such/file" in run["cause"] for run in runs)
     assert "the first 3 jobs" in runs[-1]["cause"]
+    assert load("o").runs["started_at"].notna().sum() == 3  # which tells the first from the rest
     assert accounted(runs[0]["slurm_job"]) == "FAILED"
 
 
