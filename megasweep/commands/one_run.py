@@ -1,0 +1,85 @@
+"""Choosing one run, from a sweep folder or from overrides."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from megasweep.commands.arguments import config_parser
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path
+from megasweep.sweeps.folder import Manifest, SweepFolder
+from megasweep.sweeps.naming import find_by_name
+from megasweep.sweeps.plan import Plan, plan
+from megasweep.sweeps.records import Job, Run
+
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chosen:
+    run: Run
+    start: Job | None  # the job that makes its starting checkpoint
+    folder: SweepFolder  # with overrides, it need not exist
+    plan: Plan | None  # None for a run from a folder
+    overrides: Sequence[str] = ()  # those that followed a folder
+
+
+def one_run_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """Parse with `parse_intermixed_args`, and give the result to `choose_run`."""
+    parser = config_parser(command, description)
+    parser.usage = "%(prog)s [FLAGS] DIR [RUN]\n       %(prog)s [FLAGS] KEY=VALUE ... [--run RUN]"
+    parser.add_argument("--run", help="one of several runs: its name, or the start of its id")
+    return parser
+
+
+def choose_run(args: argparse.Namespace, *, after_folder: str | None = None) -> Chosen:
+    """`after_folder` is the one config group whose overrides may follow a folder."""
+    words: list[str] = args.overrides
+    if words and not _is_override(words[0]):
+        return _from_folder(SweepFolder(user_path(words[0])), words[1:], args.run, after_folder)
+    planned = plan(words, config_dir=args.config_dir, config_name=args.config_name)
+    planned.require_runs()
+    run, start = _pick(planned.manifest, args.run)
+    return Chosen(run=run, start=start, folder=SweepFolder(planned.out), plan=planned)
+
+
+def key_of(override: str) -> list[str]:
+    """`+launcher.sbatch.mem=0` gives launcher, sbatch and mem."""
+    return override.lstrip("+~").partition("=")[0].split(".")
+
+
+def _is_override(word: str) -> bool:
+    deletes_key = word.startswith("~") and "/" not in word
+    return ("=" in word or deletes_key) and not SweepFolder(Path(word)).exists()
+
+
+def _from_folder(
+    folder: SweepFolder, words: list[str], name: str | None, group: str | None
+) -> Chosen:
+    manifest = folder.read()
+    overrides = [word for word in words if "=" in word and key_of(word)[0] == group]
+    names = [word for word in words if word not in overrides] + ([name] if name else [])
+    for word in names:  # a run's name may hold = too
+        if "=" in word and not any(run.name.startswith(word) for run in manifest.runs):
+            raise UsageError(
+                f"{word!r} is no run of {folder.root}, and a folder's runs cannot be changed. "
+                "Give either a folder or overrides."
+            )
+    if len(names) > 1:
+        raise UsageError(f"Name one run, not {len(names)}: {', '.join(names)}.")
+    run, start = _pick(manifest, names[0] if names else None)
+    return Chosen(run=run, start=start, folder=folder, plan=None, overrides=overrides)
+
+
+def _pick(manifest: Manifest, name: str | None) -> tuple[Run, Job | None]:
+    runs = manifest.runs
+    if not name and len(runs) > 1:
+        lines = [f"{run.id}  {run.name}" for run in runs[:_MOST_LISTED]]
+        lines += [f"and {len(runs) - _MOST_LISTED:,} more"] * (len(runs) > _MOST_LISTED)
+        raise UsageError(
+            f"There are {len(runs):,} runs. Choose one with --run NAME:"
+            + "".join(f"\n  {line}" for line in lines)
+        )
+    run = runs[find_by_name([(run.id, run.name) for run in runs], name or "")]
+    return run, next((job for job in manifest.starts if job.id == run.start), None)
