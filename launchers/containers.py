@@ -30,9 +30,14 @@ _exists = functools.cache(lambda path: Path(path).exists())
 
 
 def apptainer_prefix(job: Job, mounts: list[str], workdir: Path) -> list[str]:
+    options = apptainer_options(job, mounts)
+    return ["apptainer", "exec", *options, "--pwd", str(workdir), str(job.image)]
+
+
+def apptainer_options(job: Job, mounts: list[str]) -> list[str]:
     binds = [word for mount in mounts for word in ("--mount", _apptainer_mount(mount))]
     gpus = ["--nv"] if job.device == "cuda" else []
-    return ["apptainer", "exec", *gpus, *binds, "--pwd", str(workdir), str(job.image)]
+    return [*gpus, *binds]
 
 
 def _apptainer_mount(mount: str) -> str:

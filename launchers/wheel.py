@@ -19,13 +19,18 @@ from filelock import FileLock
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.trainer import WHEEL_VERSION
 
-_REQUIREMENT = f"megatron-core=={WHEEL_VERSION}"
+REQUIREMENT = f"megatron-core=={WHEEL_VERSION}"
+PIP_OPTIONS = ("--no-deps", "--ignore-requires-python", "--only-binary=:all:", "--target")
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("MEGASWEEP_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megasweep")
+
+
+def wheel_folder() -> Path:
+    return cache_folder() / f"megatron-core-{WHEEL_VERSION}-{sysconfig.get_config_var('SOABI')}"
 
 
 def provide_wheel(say: Callable[[str], None], *, portable: bool = False) -> Path | None:
@@ -38,13 +43,13 @@ def provide_wheel(say: Callable[[str], None], *, portable: bool = False) -> Path
             return None
     except importlib.metadata.PackageNotFoundError:
         pass
-    folder = cache_folder() / f"megatron-core-{WHEEL_VERSION}-{sysconfig.get_config_var('SOABI')}"
+    folder = wheel_folder()
     if not folder.is_dir():
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.parent / "fetch.lock"):
                 if not folder.is_dir():
-                    say(f"{_REQUIREMENT} is needed. Fetching it once, into {folder}")
+                    say(f"{REQUIREMENT} is needed. Fetching it once, into {folder}")
                     _fetch(folder)
         except OSError as error:
             raise UsageError(
@@ -57,9 +62,8 @@ def provide_wheel(say: Callable[[str], None], *, portable: bool = False) -> Path
 def _fetch(folder: Path) -> None:
     partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    options = ["--no-deps", "--ignore-requires-python", "--only-binary=:all:", "--target"]
     result = subprocess.run(
-        [sys.executable, "-P", *_pip(), "install", "--quiet", *options, partial, _REQUIREMENT],
+        [sys.executable, "-P", *_pip(), "install", "--quiet", *PIP_OPTIONS, partial, REQUIREMENT],
         capture_output=True,
         text=True,
         errors="replace",
@@ -68,8 +72,8 @@ def _fetch(folder: Path) -> None:
         shutil.rmtree(partial, ignore_errors=True)
         reason = result.stderr.strip().rpartition("\n")[2]
         raise UsageError(
-            f"Could not fetch {_REQUIREMENT}: {reason}\nWith a copy of the wheel, run: "
-            f"pip install {' '.join(options)} {folder} WHEEL"
+            f"Could not fetch {REQUIREMENT}: {reason}\nWith a copy of the wheel, run: "
+            f"pip install {' '.join(PIP_OPTIONS)} {folder} WHEEL"
         )
     partial.rename(folder)
 

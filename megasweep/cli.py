@@ -21,6 +21,7 @@ _COMMANDS = {
     "check": "Say whether each run trains the same model as its reference",
     "compare": "Gate a new sweep or log against an old one, or against a baseline",
     "baseline": "Save runs as a small file to commit and to compare with",
+    "export": "Write one run as a torchrun or sbatch script that needs no megasweep",
     "data": "Tokenize text or JSONL into Megatron's .bin/.idx format",
 }
 _EXIT_USAGE = 2

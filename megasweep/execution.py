@@ -14,6 +14,7 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import Plan
 from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.saved_launcher import save_launcher
 from megasweep.sweeps.states import Survey, missing_jobs, survey
 from megasweep.terminal import say
 
@@ -55,6 +56,7 @@ def run_locally(plan: Plan) -> int:
         announce(plan, found, jobs)
         if jobs:
             freeze_code(folder)
+            save_launcher(folder, plan.launcher)
             _run(plan, folder, jobs)
         return conclude(folder, manifest.runs)
 

@@ -22,6 +22,7 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.folder import Manifest, SweepFolder
 from megasweep.sweeps.plan import Plan
 from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.saved_launcher import save_launcher
 from megasweep.sweeps.scheduler import SlurmError
 from megasweep.sweeps.states import Survey, missing_jobs, survey
 from megasweep.terminal import say
@@ -49,6 +50,8 @@ def run_on_slurm(plan: Plan) -> int:
         for batch in found.active:
             batch.save(folder)  # with its id, if a killed command had not recorded that
         freeze_code(folder)
+        if jobs:
+            save_launcher(folder, plan.launcher)
         _submit(plan, Submitter(site, trainer, found), _requests(jobs, site), site, lock)
     if plan.launcher.wait:
         return wait_for(folder, manifest.runs)

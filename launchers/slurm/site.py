@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -176,6 +177,15 @@ class Site:
                 f"{len(large)} such nodes. Nothing was submitted.\n{refusal}"
             ) from None
         return None
+
+
+def exporting_secrets(options: Options, secrets: Collection[str]) -> Options:
+    """Where a job inherits only the variables that --export names, it names the secrets too."""
+    exported = str(options.get("export") or os.environ.get("SBATCH_EXPORT") or "ALL").split(",")
+    if not secrets or "ALL" in map(str.upper, exported):
+        return options
+    named = [name for name in exported if name.upper() not in ("NONE", "NIL")]
+    return options | {"export": ",".join([*named, *secrets])}
 
 
 def as_flags(options: Options) -> list[str]:

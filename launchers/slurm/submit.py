@@ -10,7 +10,14 @@ from pathlib import Path
 
 from megasweep.launchers.slurm.job import Step, Work, run_batch, write_report
 from megasweep.launchers.slurm.script import script_text, write_script
-from megasweep.launchers.slurm.site import Options, Shape, Site, as_flags, is_submit_limit
+from megasweep.launchers.slurm.site import (
+    Options,
+    Shape,
+    Site,
+    as_flags,
+    exporting_secrets,
+    is_submit_limit,
+)
 from megasweep.launchers.supervisor import Task
 from megasweep.launchers.trainer_command import TrainerCommand
 from megasweep.launchers.watchdog import patience_for
@@ -113,10 +120,7 @@ def sbatch(
     script: Path, options: Options, secrets: Mapping[str, str], pass_fds: Sequence[int] = ()
 ) -> str:
     """The job's id. Options are given as flags too, since SBATCH_* variables beat the script's."""
-    exported = str(options.get("export") or os.environ.get("SBATCH_EXPORT") or "ALL").split(",")
-    if secrets and "ALL" not in map(str.upper, exported):
-        named = [name for name in exported if name.upper() not in ("NONE", "NIL")]
-        options = options | {"export": ",".join([*named, *secrets])}
+    options = exporting_secrets(options, secrets)
     command = ["sbatch", "--parsable", *as_flags(options), str(script)]
     answer = slurm(*command, env=_environment(secrets), pass_fds=pass_fds)
     return answer.split()[-1].partition(";")[0]

@@ -60,12 +60,9 @@ def _from_folder(
     manifest = folder.read()
     overrides = [word for word in words if "=" in word and key_of(word)[0] == group]
     names = [word for word in words if word not in overrides] + ([name] if name else [])
-    for word in names:  # a run's name may hold = too
-        if "=" in word and not any(run.name.startswith(word) for run in manifest.runs):
-            raise UsageError(
-                f"{word!r} is no run of {folder.root}, and a folder's runs cannot be changed. "
-                "Give either a folder or overrides."
-            )
+    if settings := [word for word in names if "=" in word]:
+        key = settings[0].partition("=")[0]
+        raise UsageError(f"{key} cannot change a folder's run. Give either a folder or overrides.")
     if len(names) > 1:
         raise UsageError(f"Name one run, not {len(names)}: {', '.join(names)}.")
     run, start = _pick(manifest, names[0] if names else None)

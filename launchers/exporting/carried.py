@@ -1,0 +1,58 @@
+"""The ranks' code that a script has to carry, as a package called `trainer`."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+
+from megasweep.launchers.wheel import PIP_OPTIONS, REQUIREMENT
+from megasweep.sweeps.records import Run
+
+_WORKLOADS = Path(__file__).parent.parent.parent / "workloads"
+INSTALL_WHEEL = f"pip install {REQUIREMENT} {' '.join(PIP_OPTIONS)}"
+_MAIN = f"""import shlex
+import sys
+
+from trainer.pretrain import main
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except ModuleNotFoundError as error:
+        if error.name not in ("megatron", "megatron.training") or "--wheel" not in sys.argv:
+            raise
+        folder = sys.argv[sys.argv.index("--wheel") + 1]
+        sys.exit(
+            f"{{error}}. Install Megatron's wheel with:\\n"
+            f"  {INSTALL_WHEEL} {{shlex.quote(folder)}}"
+        )
+"""
+
+
+def carried_files(run: Run) -> dict[str, str]:
+    """By path. `python FOLDER` runs them as one rank."""
+    unused = _unused_modules(run)
+    sources: dict[str, str] = {}
+    waiting = ["pretrain"]
+    while waiting:
+        if (name := waiting.pop()) not in sources and name not in unused:
+            sources[name] = (_WORKLOADS / f"{name}.py").read_text()
+            waiting.extend(_imported_siblings(sources[name]))
+    package = {f"trainer/{name}.py": sources[name] for name in sorted(sources)}
+    return {"__main__.py": _MAIN, "trainer/__init__.py": "", **package}
+
+
+def _unused_modules(run: Run) -> set[str]:
+    """Those that are imported only for an option that this run does not give."""
+    needed = {
+        "cpu_device": run.device == "cpu",
+        "fp8_emulation": run.emulated_recipe,
+        "fp8_scaling": run.emulated_recipe,
+        "gpt": not run.checkout,
+    }
+    return {name for name, is_needed in needed.items() if not is_needed}
+
+
+def _imported_siblings(source: str) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.level == 1:
+            yield from [node.module] if node.module else (alias.name for alias in node.names)

@@ -1,0 +1,240 @@
+"""Fill in the script's template for one run."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import jinja2
+
+from megasweep.launchers import containers
+from megasweep.launchers.exporting.carried import INSTALL_WHEEL, carried_files
+from megasweep.launchers.exporting.shell import Code, comment, directives, one_flag_a_line, word
+from megasweep.launchers.slurm.site import Options, Shape, Site, as_flags, exporting_secrets
+from megasweep.launchers.wheel import wheel_folder
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import write_atomically
+from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.settings import Launcher
+
+Format = Literal["torchrun", "sbatch"]
+
+
+def script_for(
+    run: Run, start: Job | None, launcher: Launcher, script_format: Format | None = None
+) -> str:
+    """`start` makes the run's starting checkpoint. The format follows the launcher by default."""
+    uses_sbatch = script_format == "sbatch" if script_format else launcher.name == "slurm"
+    if run.image and launcher.container == "none":
+        raise UsageError(f"{run.name} runs in an image. Add launcher.container=apptainer or pyxis.")
+    if run.image and launcher.container == "pyxis" and not uses_sbatch:
+        raise UsageError("Pyxis needs srun. Use --format sbatch, or launcher.container=apptainer.")
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        comment_start_string="{##",  # bash has ${#array[@]}
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(word=word, comment=comment, one_flag_a_line=one_flag_a_line)
+    script = _Script(run, start, launcher, uses_sbatch)
+    return templates.get_template("script.sh.j2").render(it=script, install_wheel=INSTALL_WHEEL)
+
+
+def write_script(
+    path: Path, run: Run, start: Job | None, launcher: Launcher, script_format: Format | None = None
+) -> None:
+    """Write the run's script as an executable file."""
+    content = os.fsencode(script_for(run, start, launcher, script_format))
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        path.write_bytes(content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
+    mode = path.stat().st_mode
+    path.chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it
+
+
+@dataclass(frozen=True)
+class _Script:
+    """What the template asks about."""
+
+    run: Run
+    start: Job | None
+    launcher: Launcher
+    uses_sbatch: bool
+
+    @cached_property
+    def _site(self) -> Site:
+        """Where Slurm cannot say how large a node is, the hardware's file does."""
+        site = Site(self.launcher)
+        if self.launcher.gpus_per_node or self.run.device == "cpu":
+            return site
+        if self.launcher.name == "slurm":
+            with contextlib.suppress(UsageError):
+                site.shape(self.run)
+                return site
+        return Site(replace(self.launcher, gpus_per_node=self.run.gpus_per_node or self.run.gpus))
+
+    def nodes(self, job: Job) -> int:
+        return self._site.shape(job).nodes
+
+    @cached_property
+    def _allocation(self) -> Shape:
+        shapes = [astuple(self._site.shape(job)) for job in (self.run, self.start or self.run)]
+        return Shape(*map(max, *shapes))
+
+    @property
+    def node_count(self) -> int:
+        return self._allocation.nodes
+
+    @property
+    def is_started_by_hand(self) -> bool:
+        """On each of several nodes, with no srun to do it."""
+        return self.node_count > 1 and not self.uses_sbatch
+
+    @cached_property
+    def _options(self) -> Options:
+        # With no supervisor, requeueing is left to the site.
+        changes = {"job-name": self.run.name, "requeue": self.launcher.sbatch.get("requeue")}
+        options = self._site.options(self._allocation, changes)
+        if self.launcher.timeout_min is None:
+            del options["time"]
+        return exporting_secrets(options, self.run.secret_env)
+
+    @property
+    def directives(self) -> list[str]:
+        return directives(self._options)
+
+    @property
+    def setup(self) -> tuple[str, ...]:
+        """A local sweep does not run these lines."""
+        return self.launcher.setup if self.uses_sbatch or self.launcher.name == "slurm" else ()
+
+    @property
+    def srun_options(self) -> list[str]:
+        options = {
+            "ntasks-per-node": 1,
+            "cpus-per-task": self._options.get("cpus-per-task") or self._allocation.cpus_per_node,
+            **self._site.gpu_options(self._allocation),
+            "kill-on-bad-exit": 1,
+            "export": "ALL",
+        }
+        pyxis = self._pyxis_options() if self.container == "pyxis" else []
+        return [*as_flags(options), *pyxis, *self.launcher.srun]
+
+    @property
+    def container(self) -> str | None:
+        return self.launcher.container if self.run.image else None
+
+    @property
+    def _own_folders(self) -> list[str]:
+        """The script's variables that hold folders, which an image has to see."""
+        used = {"$run_dir": True, "$start": self.start, "$wheel": self.wheel}
+        return [variable for variable, is_used in used.items() if is_used]
+
+    @property
+    def _mounts(self) -> list[str]:
+        return containers.mounts_for(self.run, self.launcher, [])
+
+    def _pyxis_options(self) -> list[str]:
+        own = ",".join(f"{folder}:{folder}" for folder in self._own_folders)
+        given = "".join(f"{word(mount)}," for mount in self._mounts)
+        return [
+            f"--container-image={self.run.image}",
+            Code(f'--container-mounts={given}"{own}"'),
+            Code('--container-workdir="$run_dir"'),
+        ]
+
+    @property
+    def apptainer(self) -> list[str]:
+        """Its options, without the image."""
+        given = containers.apptainer_options(self.run, self._mounts)
+        own = [text for folder in self._own_folders for text in ("--bind", Code(f'"{folder}"'))]
+        return [*given, *own, "--pwd", Code('"$run_dir"')]
+
+    @cached_property
+    def wheel(self) -> Path | None:
+        """None where the checkout has Megatron. One that is not on this host is in the image."""
+        checkout = self.run.checkout and Path(self.run.checkout)
+        has_megatron = checkout and ((checkout / "megatron").is_dir() or not checkout.exists())
+        return None if has_megatron else wheel_folder()
+
+    @cached_property
+    def carried(self) -> dict[str, str]:
+        return carried_files(self.run) if self.wheel or self.run.device == "cpu" else {}
+
+    @property
+    def trainer(self) -> list[str]:
+        """What torchrun starts, with the options that precede Megatron's."""
+        if not self.carried:
+            return [f"{self.run.checkout}/pretrain_gpt.py"]
+        words = [Code('"$code"'), "--device", self.run.device]
+        if self.wheel:
+            words += ["--wheel", Code('"$wheel"')]
+        if self.run.checkout:
+            words += ["--checkout", self.run.checkout]
+        return words
+
+    @property
+    def recipe(self) -> list[str]:
+        recipe = self.run.emulated_recipe
+        return ["--emulate-fp8", json.dumps(recipe)] if recipe else []
+
+    @property
+    def torchrun(self) -> list[str]:
+        if python := self.launcher.python:
+            return [python, "-m", "torch.distributed.run"]
+        is_off_the_path = self.programs and "PATH" in self.run.env
+        return [f"{self.programs}/torchrun" if is_off_the_path else "torchrun"]
+
+    @property
+    def programs(self) -> Path | None:
+        """The folder of the torchrun that goes with the Python which megasweep would use."""
+        folder = Path(sys.executable).parent
+        is_ours = not (self.launcher.python or self.run.image)
+        return folder if is_ours and (folder / "torchrun").exists() else None
+
+    @property
+    def environment(self) -> list[str]:
+        variables = {"OMP_NUM_THREADS": "1", **self.run.env}
+        if self.node_count == 1:  # the host's own name may not resolve
+            variables.setdefault("GLOO_SOCKET_IFNAME", Code('"${GLOO_SOCKET_IFNAME:-lo}"'))
+        lines = [f"{name}={word(value)}" for name, value in variables.items()]
+        if self.carried and not self.wheel:  # the checkout's dataset indexer is compiled there
+            lines.append('MEGASWEEP_CACHE="$run_dir/cache"')
+        if self.launcher.devices and self.launcher.name == "local" and not self.uses_sbatch:
+            devices = word(",".join(self.launcher.devices))
+            lines += ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={devices}"]
+        return lines
+
+    @property
+    def shared_start(self) -> str | None:
+        """The sweep's own starting checkpoint, unless an image could not mount it."""
+        path = self.run.flag("--pretrained-checkpoint")
+        return None if self.container and re.search("[,:]", path or "") else path
+
+    @property
+    def run_arguments(self) -> list[str]:
+        """Paths in the sweep folder are told by their ends, since the folder may have moved."""
+        in_home = re.compile(rf"/.*/runs/{self.run.id}/([\w-]+)", re.DOTALL)
+        start = self.start and self.run.flag("--pretrained-checkpoint")
+
+        def moved(text: str) -> str:
+            if found := in_home.fullmatch(text):
+                return Code(f'"$run_dir/{found[1]}"')
+            return Code('"$start"') if text == start else text
+
+        return [moved(text) for text in self.run.argv]
+
+    @property
+    def start_arguments(self) -> list[str]:
+        assert self.start is not None
+        saved = self.start.flag("--save")
+        return [Code('"$start"') if text == saved else text for text in self.start.argv]

@@ -1,0 +1,58 @@
+"""`megasweep export`."""
+
+import argparse
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+
+from megasweep.commands.one_run import Chosen, choose_run, key_of, one_run_parser
+from megasweep.launchers.exporting import script_for, write_script
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path
+from megasweep.sweeps.plan import plan
+from megasweep.sweeps.saved_launcher import saved_launcher
+from megasweep.sweeps.settings import Launcher
+from megasweep.terminal import say
+
+
+def main(arguments: list[str]) -> int:
+    parser = one_run_parser(
+        "export",
+        "Write one run as a torchrun or sbatch script that needs no megasweep. "
+        "Launcher settings may follow a folder, and change those that it was launched with.",
+    )
+    parser.add_argument("-o", "--output", type=user_path, metavar="FILE", help="default: print it")
+    parser.add_argument(
+        "--format", choices=["torchrun", "sbatch"], help="default: sbatch for launcher=slurm"
+    )
+    args = parser.parse_intermixed_args(arguments)
+    chosen = choose_run(args, after_folder="launcher")
+    launcher = chosen.plan.launcher if chosen.plan else _launcher_of_folder(chosen, args)
+    if args.output:
+        write_script(args.output, chosen.run, chosen.start, launcher, args.format)
+        say(f"Wrote {chosen.run.name} to {args.output}")
+    else:
+        text = script_for(chosen.run, chosen.start, launcher, args.format)
+        sys.stdout.buffer.write(os.fsencode(text))
+    return 0
+
+
+def _launcher_of_folder(chosen: Chosen, args: argparse.Namespace) -> Launcher:
+    """`launcher=NAME` replaces the folder's launcher, and `launcher.KEY=VALUE` changes it."""
+
+    def composed(overrides: Sequence[str]) -> Launcher:
+        lines = ["hardware=cpu", *overrides]
+        return plan(lines, config_dir=args.config_dir, config_name=args.config_name).launcher
+
+    paths = [key_of(override) for override in chosen.overrides]
+    if ["launcher"] in paths:
+        return composed(chosen.overrides)
+    saved = saved_launcher(chosen.folder, defaults=composed([]))
+    given = composed([f"launcher={saved.name}", *chosen.overrides])
+    changes = {key: getattr(given, key) for _, key, *_ in paths}
+    changes |= {key: getattr(saved, key) | changes[key] for _, key, *inner in paths if inner}
+    try:
+        return dataclasses.replace(saved, **changes)
+    except ValueError as error:
+        raise UsageError(f"launcher: {error}.") from None
