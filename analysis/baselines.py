@@ -14,11 +14,13 @@ from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.curve import Curve
 from megasweep.analysis.lasting import lasting
 from megasweep.analysis.log_runs import LoadedRun
+from megasweep.analysis.logged_settings import logged_etp
 from megasweep.analysis.logs.arguments import Arguments
 from megasweep.analysis.logs.golden import is_json
 from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.logs.text import whole_text
 from megasweep.sweeps.attempts import Status
+from megasweep.sweeps.flag_homes import with_current_keys
 
 FORMAT_VERSION = 1
 MARKER = "megasweep_baseline"
@@ -172,10 +174,13 @@ def _loaded(run: SavedRun, shared: dict[str, str], path: Path) -> LoadedRun:
         if not 0 <= step["iteration"] < 2**53:
             raise ValueError(f"{step['iteration']} is no iteration")
         launch.steps.append(step)
+    arguments = Arguments(shared | run.arguments)
     row = run.model_dump(mode="json", exclude={"steps"}) | {
+        "etp": logged_etp(arguments),
+        "settings": with_current_keys(run.settings),
         "source": str(path),
         "origin": str(path),
         "files": [str(path)],
         "arguments": shared | run.arguments,
     }
-    return LoadedRun(row, [launch], Arguments(shared | run.arguments))
+    return LoadedRun(row, [launch], arguments)

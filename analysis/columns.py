@@ -11,7 +11,7 @@ RUN_COLUMNS = {
     "status": "str",
     **_typed("Int64", "gpus dp tp pp"),
     "sp": "boolean",
-    **_typed("Int64", "vpp cp ep"),
+    **_typed("Int64", "vpp cp ep etp"),
     **_typed("object", "dtype fp8 impl"),
     "fp8_emulated": "bool",
     "last_iteration": "Int64",

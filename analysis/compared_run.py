@@ -61,10 +61,7 @@ class ComparedRun:
 
     @cached_property
     def layout(self) -> str:
-        row = self.row
-        dp, tp, pp = (row[axis] or "?" for axis in ("dp", "tp", "pp"))
-        others = (f"_{axis}{row[axis]}" for axis in ("vpp", "cp", "ep") if (row[axis] or 1) > 1)
-        return layout_name(dp, tp, pp, row["sp"]) + "".join(others)
+        return layout_name(self.row)
 
     @cached_property
     def variant(self) -> str:
@@ -90,6 +87,8 @@ class ComparedRun:
             row["gpus"] or 1,
             row["tp"] or 1,
             bool(row["sp"]),
+            (row["vpp"] or 1) * (row["etp"] or 1),
+            sum(key.startswith("parallel.") for key in row["settings"]),
         )
 
     @cached_property

@@ -17,15 +17,13 @@ K = TypeVar("K", bound=Hashable)
 # Settings that make another model, and those that train it otherwise. Megatron's other flags are
 # taken for ways of doing the same, which is what the curves then put to the test.
 _MODEL = re.compile(
-    r"model\.|data\.|train\.global_batch_size|megatron\.args\.(num_experts|num_query_groups"
-    r"|group_query_attention|kv_channels|normalization|position_embedding_type|untie_|squared_relu"
-    r"|swiglu|disable_bias|add_qkv_bias|qk_layernorm|multi_latent|mtp_num|window_size|rampup_batch"
-    r"|moe_(ffn|router_topk|layer_freq|shared_expert_intermediate))"
+    r"model\.(?!rotary_base|norm_epsilon)|data\.|train\.global_batch_size"
+    r"|megatron\.args\.(squared_relu|multi_latent|mtp_num|window_size|rampup_batch)"
 )
 _TRAINING = re.compile(
     r"parity|train\.(?!micro_batch_size|eval_)|megatron\.args\.(optimizer$|lr_|adam_|sgd_|muon_"
     r"|rotary_|load$|pretrained_|eod_mask|reset_|\w*weight_decay|\w*init_method|\w*loss_coeff"
-    r"|tokenizer_type|norm_epsilon)"
+    r"|tokenizer_type)|model\.(rotary_base|norm_epsilon)"
 )
 UNDESCRIBED = "undescribed"
 _NEIGHBOURS = 20  # the largest groups, among which each group's nearest is sought

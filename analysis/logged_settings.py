@@ -6,6 +6,7 @@ from megasweep.analysis.architecture import architecture
 from megasweep.analysis.logs.arguments import Arguments
 from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.measurements import Row, logged_batch
+from megasweep.sweeps.flag_homes import with_current_keys
 from megasweep.sweeps.naming import recipe_name
 
 _DTYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
@@ -38,6 +39,7 @@ _OTHER_NUMBERS = (
     "rotary_base",
     "rotary_percent",
 )
+_OTHER_SIZES = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 _TRAINING_WORDS = ("eod_mask_loss", "reset_attention_mask", "reset_position_ids", "tokenizer_type")
 # Those that people sweep, and that a table of runs should therefore show where they vary.
 _OTHER_WORDS = (
@@ -95,7 +97,15 @@ def logged_layout(arguments: Arguments) -> Row:
         "vpp": arguments.size(chunks) or (1 if chunks in arguments.printed else None),
         "cp": cp,
         "ep": arguments.size("expert_model_parallel_size", "moe_expert_parallel_size"),
+        "etp": logged_etp(arguments),
     }
+
+
+def logged_etp(arguments: Arguments) -> int | None:
+    """Megatron prints tp for a dense model, where it means nothing."""
+    if (arguments.size("num_experts") or 1) > 1:
+        return arguments.size("expert_tensor_parallel_size")
+    return 1 if "expert_tensor_parallel_size" in arguments.printed else None
 
 
 def _dtype(arguments: Arguments) -> str | None:
@@ -142,14 +152,17 @@ def _settings(launch: Launch, arguments: Arguments) -> dict[str, Any]:
         "megatron.args": {
             **{name: _word(arguments, name) for name in (*_OTHER_WORDS, *_TRAINING_WORDS)},
             **{name: arguments.real(name) for name in _OTHER_NUMBERS},
+            **{name: arguments.size(name) for name in _OTHER_SIZES},
         },
     }
-    return {
-        f"{section}.{name}": value
-        for section, values in sections.items()
-        for name, value in values.items()
-        if value is not None
-    }
+    return with_current_keys(
+        {
+            f"{section}.{name}": value
+            for section, values in sections.items()
+            for name, value in values.items()
+            if value is not None
+        }
+    )
 
 
 def _word(arguments: Arguments, name: str) -> object:

@@ -5,8 +5,9 @@ from pathlib import PurePath
 
 from megasweep.analysis.formats import number, plain
 from megasweep.analysis.measurements import Row
+from megasweep.sweeps.layout import MESH_AXES
 
-_AXES = ("gpus", "dp", "tp", "pp", "sp", "vpp", "cp", "ep", "dtype", "fp8", "impl")
+_AXES = (*MESH_AXES, "dtype", "fp8", "impl")
 
 
 @dataclass(frozen=True)

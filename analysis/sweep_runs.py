@@ -8,7 +8,6 @@ from pathlib import Path
 
 from megasweep.analysis.departures import departures
 from megasweep.analysis.log_runs import LoadedRun
-from megasweep.analysis.logged_settings import logged_layout
 from megasweep.analysis.logs.arguments import Arguments
 from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.logs.tail import tail
@@ -53,9 +52,7 @@ class SweepRuns:
 def _loaded(run: Run, state: State, launches: list[Launch], folder: SweepFolder) -> LoadedRun:
     record, planned, latest = state.record, Arguments.from_argv(run.argv), launches[-1]
     arguments = Arguments({**planned.printed, **latest.arguments})
-    layout = logged_layout(arguments)
     row = vars(run) | {
-        **{axis: layout[axis] or 1 for axis in ("vpp", "cp", "ep")},
         "run_id": run.id,
         "source": state.log and str(state.log),
         "files": [str(state.log)] if state.log else [],

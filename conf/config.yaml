@@ -21,12 +21,26 @@ repeats: 1 # run every point on this many seeds, from train.seed up; `check` nee
 out: null # the sweep folder; by default outputs/MODEL-HASH, where HASH stands for the runs
 image: null # a container image; see launcher.container
 max_points: 100000
+filter: null # keep only the points that meet this, such as tp <= gpus_per_node
+rehearse: false # run a shrunken copy of a GPU sweep on this machine's CPU
 
 parallel: # each takes a value, a list or auto
   dp: null # takes the rest
   tp: auto
   pp: auto
   sp: false
+  vpp: 1 # model chunks on each pipeline rank
+  cp: 1
+  ep: 1
+  etp: 1
+  first_stage_layers: null # as many as the other stages
+  last_stage_layers: null
+  recompute: none # selective or full
+  distributed_optimizer: false
+  overlap_grad_reduce: false
+  overlap_param_gather: false
+  tp_comm_overlap: false
+  attention_backend: default # TE's choice; flash, fused or unfused
   sizes: null # the sizes that auto may choose
 
 model:
@@ -40,9 +54,25 @@ model:
   ffn_hidden_size: null # 4 x hidden_size, or about 8/3 x with swiglu
   swiglu: false
   init_method_std: 0.02
+  num_query_groups: null # one for each head
+  kv_channels: null # hidden_size / num_attention_heads
+  normalization: null # LayerNorm
+  norm_epsilon: null # 1e-5
+  position_embedding_type: null # learned_absolute
+  rotary_base: null # 10000
+  untie_embeddings_and_output_weights: false
+  disable_bias_linear: false
+  add_qkv_bias: false
+  qk_layernorm: false
+  num_experts: null
+  moe_router_topk: null # 2
+  moe_router_pre_softmax: false
+  moe_ffn_hidden_size: null # ffn_hidden_size
+  moe_shared_expert_intermediate_size: null
+  moe_layer_freq: null # every layer; N for every Nth, or a list of 0 and 1
 
 train:
-  micro_batch_size: 2
+  micro_batch_size: 2 # a value, a list or auto
   global_batch_size: 16
   train_iters: 20
   seed: 1234
@@ -78,6 +108,7 @@ hardware:
   compute_capability: null
   memory_gb: null
   peak_tflops: null # dense bf16, which MFU is measured against
+  gpus_per_node: 8 # launcher.gpus_per_node replaces it
   gpu_name: null # a regular expression that recognises this GPU in nvidia-smi's output
 
 launcher:
@@ -114,7 +145,10 @@ launcher:
 
 megatron:
   path: null # a Megatron-LM checkout; by default the built-in trainer
+  version: null # that of the checkout, or of the built-in trainer
   args: {}
+
+sharding: {} # more rules for `explain`, such as embed: dp
 
 env:
   CUDA_DEVICE_MAX_CONNECTIONS: 1 # Megatron requires it for tensor parallelism

@@ -24,6 +24,8 @@ def announce(plan: Plan, found: Survey, jobs: Sequence[Job]) -> None:
     say(f"{count(len(plan.runs), 'run')} on {hardware}, in {plan.out}")
     if plan.rejected:
         say(f"{count(len(plan.rejected), 'point')} rejected; the report says why.")
+    for warning in plan.warnings:
+        say(warning)
     if plan.secrets:
         say(f"Taken for secrets, so neither recorded nor swept: {', '.join(plan.secrets)}")
     to_run = sum(isinstance(job, Run) for job in jobs)

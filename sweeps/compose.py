@@ -24,7 +24,10 @@ from megasweep.sweeps.groups import Choices, Groups
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.trees import Tree
 
-_LIST_VALUED = ("parallel.sizes", "data.path", "launcher.devices", "train.split", "megatron.args.")
+_LIST_VALUED = (
+    *("parallel.sizes", "data.path", "launcher.devices", "train.split"),
+    *("model.moe_layer_freq", "megatron.args."),
+)
 
 
 @dataclass(frozen=True)

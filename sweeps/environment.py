@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.fields import Scalar
 from megasweep.sweeps.secrets import looks_secret, secret_values
-from megasweep.sweeps.settings import Scalar
 
 _SET_BY_LAUNCHER = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|CUDA_VISIBLE_DEVICES")
 

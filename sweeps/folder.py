@@ -9,10 +9,11 @@ from pathlib import Path
 from megasweep.sweeps.attempts import Attempt, Record, Status, attempts_in
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import read_json, write_json
+from megasweep.sweeps.migrations import migrated
 from megasweep.sweeps.naming import named
 from megasweep.sweeps.records import Job, Rejected, Run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,7 @@ class SweepFolder:
                     f"{self.root} has format version {version}, and this megasweep reads up to "
                     f"{FORMAT_VERSION}. Upgrade megasweep."
                 )
+            content = migrated(content)
             return Manifest(
                 runs=[Run(**run) for run in content["runs"]],
                 starts=[Job(**job) for job in content["starts"]],

@@ -1,12 +1,16 @@
 """Megatron's flags for a run, and for the job that makes its starting checkpoint."""
 
 import dataclasses
+import math
 import re
 from typing import Any
 
+from megasweep.sweeps.arithmetic import divisors
 from megasweep.sweeps.datasets import read_blend
-from megasweep.sweeps.grid import divisors
-from megasweep.sweeps.settings import Layout, Settings
+from megasweep.sweeps.flag_homes import AXIS_FLAGS
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.settings import Settings
+from megasweep.sweeps.stages import implied_vpp
 
 Flags = dict[str, Any]  # by name, with underscores; True is a bare flag
 
@@ -18,12 +22,19 @@ _CPU_FLAGS: Flags = {
     "no_persist_layer_norm": True,
     "no_rope_fusion": True,
 }
+_AXES = [
+    (Layout._fields.index(axis), flag, Layout._field_defaults[axis])
+    for axis, flag in AXIS_FLAGS.items()
+]
+# Megatron needs these with full recompute, and refuses them with selective.
+_FULL_RECOMPUTE: Flags = {"recompute_method": "uniform", "recompute_num_layers": 1}
+_PADDING = "make_vocab_size_divisible_by"
 # Words in the names of flags that change how a model is trained, but not which weights it has.
 _TRAINING_ONLY = re.compile(
     r"(^|_)(parallel\w*|pipeline|overlap|recompute|distribute\w*|ddp|fsdp2?|comm|optim\w*|offload\w*"
     r"|fp4|fp8|fp16|bf16|fp32|precision|loss|grads?|lr|adam|decay|dropout|batch|train|eval|exit"
     r"|log\w*|timing|profile|tensorboard|wandb|save|load|ckpt|checkpoint|data\w*|workers|backend"
-    r"|flash|fusion|deterministic|gc|graphs?|rerun|check|dispatcher|mask)(_|$)"
+    r"|flash|fusion|deterministic|gc|graphs?|rerun|check|dispatcher|mask|gemm|deepep)(_|$)"
 )
 _NUMBERS = re.compile(r"[\d.]+( +[\d.]+)+")  # as in --rampup-batch-size 2 2 100
 _START_BYTES_PER_PARAMETER = 8  # an fp32 weight and its gradient
@@ -31,17 +42,22 @@ _START_BYTES_PER_PARAMETER = 8  # an fp32 weight and its gradient
 
 def run_flags(settings: Settings, layout: Layout) -> Flags:
     """Everything but the paths inside the sweep folder."""
+    return setting_flags(settings) | layout_flags(settings, layout)
+
+
+def setting_flags(settings: Settings) -> Flags:
+    """Those that all layouts of a point share."""
     model, train = settings.model, settings.train
     flags: Flags = {
         **vars(model),
         "name": None,
         "max_position_embeddings": model.positions,
         "ffn_hidden_size": model.ffn,
+        "group_query_attention": model.num_query_groups is not None,
+        "num_experts": model.num_experts or None,
         **vars(train),
+        "micro_batch_size": None,
         "eval_interval": train.eval_interval or train.train_iters + 1,
-        "tensor_model_parallel_size": layout.tp,
-        "pipeline_model_parallel_size": layout.pp,
-        "sequence_parallel": layout.sp,
         "transformer_impl": "transformer_engine" if settings.impl == "te" else "local",
         "bf16": settings.dtype == "bf16",
         "fp16": settings.dtype == "fp16",
@@ -51,12 +67,43 @@ def run_flags(settings: Settings, layout: Layout) -> Flags:
         "data_path": settings.data.path and list(read_blend(settings.data.path).argv),
         **(_CPU_FLAGS if settings.hardware.is_cpu else {"distributed_backend": "nccl"}),
     }
-    if settings.shares_start:
+    if isinstance(model.moe_layer_freq, tuple):
+        flags["moe_layer_freq"] = str(list(model.moe_layer_freq)).replace(" ", "")
+    if model.num_experts:
+        # Megatron's defaults send every token to every rank, and loop over the experts.
+        flags["moe_token_dispatcher_type"] = "alltoall"
+        flags["moe_grouped_gemm"] = settings.impl == "te" and settings.dtype == "bf16"
+    if settings.shares_start and settings.impl == "te":
+        # TE's modules ask for FP8 state, which a start does not have.
+        flags["dist_ckpt_strictness"] = "log_unexpected"
+    flags |= {k: v for k, v in settings.megatron.args.items() if k not in _FULL_RECOMPUTE}
+    return _given(flags)
+
+
+def layout_flags(settings: Settings, at: Layout) -> Flags:
+    model, args = settings.model, settings.megatron.args
+    flags: Flags = {
+        "micro_batch_size": at.micro_batch_size,
+        "tensor_model_parallel_size": at.tp,
+        "pipeline_model_parallel_size": at.pp,
+        "sequence_parallel": at.sp,
+    }
+    for place, flag, default in _AXES:
+        if at[place] != default:
+            flags[flag] = at[place]
+    if at.vpp > 1 and implied_vpp(model.num_layers, args, at.pp):
+        del flags[AXIS_FLAGS["vpp"]]
+    if model.num_experts:
+        flags[AXIS_FLAGS["etp"]] = at.etp  # Megatron would take tp
+    if at.recompute == "full":
+        flags |= {flag: args.get(flag) or value for flag, value in _FULL_RECOMPUTE.items()}
+    if _PADDING not in args and settings.shares_start:
         # Megatron pads to a multiple of this x tp, which is then the same for every tp.
-        flags["make_vocab_size_divisible_by"] = model.vocab_multiple // layout.tp
-        if settings.impl == "te":  # TE's modules ask for FP8 state, which a start does not have
-            flags["dist_ckpt_strictness"] = "log_unexpected"
-    flags.update(settings.megatron.args)
+        flags[_PADDING] = model.vocab_multiple // at.tp
+    return _given(flags)
+
+
+def _given(flags: Flags) -> Flags:
     return {
         name: value for name, value in flags.items() if value is not None and value is not False
     }
@@ -92,7 +139,7 @@ def start_flags(settings: Settings) -> tuple[Layout, Flags]:
         "use_cpu_initialization": True,  # the same weights on every kind of GPU
         "seq_length": min(model.positions, 128),
         "micro_batch_size": 1,
-        "global_batch_size": 1,
+        "global_batch_size": layout.dp,
         "train_iters": 1,
         "lr": 0.0,
         "optimizer": "sgd",
@@ -112,15 +159,13 @@ def _start_layout(settings: Settings) -> Layout:
     model, memory_gb = settings.model, settings.hardware.memory_gb
     needed = _START_BYTES_PER_PARAMETER * model.parameters / (0.7e9 * memory_gb) if memory_gb else 1
     if needed <= 1:
-        return Layout(gpus=1, dp=1, tp=1, pp=1, sp=False)
-    meshes = sorted(
-        (tp * pp, pp, tp)
-        for tp in divisors(model.num_attention_heads)
-        for pp in divisors(model.num_layers)
-        if model.ffn % tp == 0
-    )
-    gpus, pp, tp = next((mesh for mesh in meshes if mesh[0] >= needed), meshes[-1])
-    return Layout(gpus=gpus, dp=1, tp=tp, pp=pp, sp=False)
+        return Layout(gpus=1, dp=1, tp=1, pp=1)
+    splits = divisors(model.num_experts or math.gcd(model.query_groups, model.ffn))
+    meshes = sorted((n * pp, pp, n) for n in splits for pp in divisors(model.num_layers))
+    gpus, pp, split = next((mesh for mesh in meshes if mesh[0] >= needed), meshes[-1])
+    if model.num_experts:  # nearly all of the weights are theirs
+        return Layout(gpus=gpus, dp=split, tp=1, pp=pp, ep=split)
+    return Layout(gpus=gpus, dp=1, tp=split, pp=pp)
 
 
 def to_argv(flags: Flags) -> list[str]:

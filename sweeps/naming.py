@@ -12,10 +12,13 @@ from megasweep.sweeps.records import Rejected, Run
 
 _LONGEST_VALUE = 24
 _MOST_CHOICES = 12
+_RARER_AXES = ("vpp", "cp", "ep", "etp")
 
 
-def layout_name(dp: object, tp: object, pp: object, sp: object) -> str:
-    return f"dp{dp}_tp{tp}_pp{pp}" + ("_sp" if sp else "")
+def layout_name(axes: Mapping[str, Any]) -> str:
+    name = f"dp{axes['dp'] or '?'}_tp{axes['tp'] or '?'}_pp{axes['pp'] or '?'}"
+    others = [f"_{axis}{axes[axis]}" for axis in _RARER_AXES if (axes[axis] or 1) > 1]
+    return name + ("_sp" if axes["sp"] else "") + "".join(others)
 
 
 def recipe_name(fp8_format: str, recipe: str) -> str:
@@ -29,7 +32,7 @@ def variant_name(dtype: object, impl: object, fp8: object, emulated: object) -> 
 
 
 def rejected_name(point: Rejected) -> str:
-    layout = layout_name(point.dp or "?", point.tp, point.pp, point.sp)
+    layout = layout_name(vars(point))
     return f"{point.model}_{layout}_{variant_name(point.dtype, point.impl, point.fp8, False)}"
 
 
@@ -68,7 +71,7 @@ def named(runs: Sequence[Run], taken: Iterable[Run] = ()) -> list[Run]:
 
 def _stem(run: Run) -> str:
     variant = variant_name(run.dtype, run.impl, run.fp8, run.emulated_recipe)
-    layout = layout_name(run.dp, run.tp, run.pp, run.sp)
+    layout = layout_name(vars(run))
     return _safe(f"{run.model}_{layout}_{variant}")
 
 

@@ -16,7 +16,8 @@ from megasweep.sweeps.secrets import looks_secret
 
 _OPEN_SECTIONS = ("env.", "megatron.args.", "launcher.sbatch.", "launcher.report_sbatch.")
 _ONE_TEXT = re.compile(
-    r"out|parallel\.sizes|train\.split|megatron\.args\.(split|window_size)"
+    r"out|filter|parallel\.sizes|train\.split"
+    r"|megatron\.args\.(split|window_size|pipeline.model.parallel.layout)"
     r"|launcher\.(report_)?sbatch\..+"
     r"|launcher\.(partition|account|qos|constraint|exclude|python|mounts|setup|srun|devices)"
 )
@@ -57,7 +58,7 @@ def _quote_text(name: str, value: str) -> str:
             return f"[{_each_quoted(value.strip('[]'))}]"
     if name in _PATHS or name.startswith("env."):
         return _each_quoted(value)
-    if name.startswith(_OPEN_SECTIONS) and not _parses(f"key={value}"):
+    if name.startswith((*_OPEN_SECTIONS, "model.moe_layer_freq")) and not _parses(f"key={value}"):
         return _each_quoted(value)
     return value
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
-from megasweep.sweeps import rules
+from megasweep.sweeps import filters, rules
 from megasweep.sweeps.compose import Grid, grids
 from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.datasets import read_blend
@@ -17,15 +18,18 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import Manifest, SweepFolder
 from megasweep.sweeps.grid import layouts
+from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.naming import named
+from megasweep.sweeps.nearest import nearest
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.points import settings_of
 from megasweep.sweeps.records import Job, Rejected, Run, digest
-from megasweep.sweeps.runs import make_run, start_job
-from megasweep.sweeps.settings import Hardware, Launcher, Layout, Settings
+from megasweep.sweeps.runs import RunMaker, start_job
+from megasweep.sweeps.settings import Hardware, Launcher, Settings
 from megasweep.sweeps.trainer import find_trainer
 
 _REASONS_SHOWN = 6
+_TRIED_PER_POINT = 10  # rejected and filtered layouts take time too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +40,19 @@ class Plan:
     rejected: list[Rejected]
     launcher: Launcher
     hardware: list[Hardware]  # of the runs
+    filtered: int  # valid layouts that `filter=` left out
+    nearest: list[str]  # where nothing can run, overrides that would change that
+    points: dict[str, tuple[Settings, Layout]] = field(repr=False)  # by run id
     secrets: dict[str, str] = field(repr=False)
 
     @property
     def manifest(self) -> Manifest:
         return Manifest(runs=self.runs, starts=self.starts, rejected=self.rejected)
+
+    @property
+    def warnings(self) -> list[str]:
+        counts = Counter(warning for run in self.runs for warning in run.warnings)
+        return [f"Warning, for {n} of {len(self.runs)} runs: {text}" for text, n in counts.items()]
 
     def require_runs(self) -> None:
         if self.runs:
@@ -48,7 +60,12 @@ class Plan:
         reasons = list(dict.fromkeys(r for point in self.rejected for r in point.reasons))
         more = len(reasons) - _REASONS_SHOWN
         lines = reasons[:_REASONS_SHOWN] + [f"and {more} more, which `plan` lists"] * (more > 0)
-        raise UsageError("No point of the sweep can run:" + "".join(f"\n  {x}" for x in lines))
+        if self.filtered or not lines:
+            lines.insert(0, f"filter= leaves out all {self.filtered} valid layouts")
+        text = "No point of the sweep can run:" + "".join(f"\n  {line}" for line in lines)
+        if self.nearest:
+            text += "\nThe nearest layouts that can:" + "".join(f"\n  {x}" for x in self.nearest)
+        raise UsageError(text)
 
 
 def plan(
@@ -83,11 +100,13 @@ def _refuse_too_many(parts: list[Grid]) -> None:
     for grid in parts:
         points, weight = grid.sample(rules.decides_layouts)
         for settings in map(settings_of, points):
-            candidates = layouts(settings.gpus, settings.parallel)
-            valid = sum(not rules.layout_reasons(settings, layout) for layout in candidates)
-            count += max(valid * settings.repeats - 1, 0) * weight
-            if count > limit:
-                raise error
+            count -= weight  # a point counts once, or once for each of its runs
+            runs = 0
+            for tried, (layout, reasons) in enumerate(layouts(settings)):
+                runs += settings.repeats * (not reasons and filters.passes(settings, layout))
+                if count + runs * weight > limit or tried > limit * _TRIED_PER_POINT:
+                    raise error
+            count += max(runs, 1) * weight
 
 
 class _Planner:
@@ -97,6 +116,9 @@ class _Planner:
         self._runs: dict[str, Run] = {}
         self._starts: dict[str, Job] = {}
         self._rejected: dict[Rejected, None] = {}
+        self._points: dict[str, tuple[Settings, Layout]] = {}
+        self._curable: list[tuple[int, Settings, Layout]] = []  # rejected for its layout alone
+        self._filtered = 0
         self._hardware: dict[Hardware, None] = {}
         self._secrets: dict[str, str] = {}
 
@@ -112,30 +134,37 @@ class _Planner:
             _require_constant(
                 f"env.{name}, a secret,", self._secrets.setdefault(name, value), value
             )
-        common = rules.setting_reasons(settings)
-        valid = []
-        for layout in layouts(settings.gpus, settings.parallel):
-            if reasons := rules.layout_reasons(settings, layout) + common:
-                self._reject(settings, layout, reasons)
-            else:
-                valid.append(layout)
-        if valid:
+        if valid := list(self._valid_layouts(settings)):
             self._hardware[settings.hardware] = None
             for repeat in settings.each_repeat():
                 start = self._start(repeat, environment) if repeat.shares_start else None
+                maker = RunMaker(repeat, environment, start)
                 for layout in valid:
-                    run = make_run(repeat, layout, environment, start)
+                    run = maker.make(layout)
                     self._runs.setdefault(run.id, run)
+                    self._points.setdefault(run.id, (repeat, layout))
 
-    def _reject(self, settings: Settings, layout: Layout, reasons: list[str]) -> None:
+    def _valid_layouts(self, settings: Settings) -> Iterator[Layout]:
+        common = tuple(rules.setting_reasons(settings))
+        for layout, reasons in layouts(settings, is_hopeless=bool(common)):
+            if layout.dp is not None and not filters.passes(settings, layout):
+                self._filtered += not (reasons or common)
+            elif reasons or common:
+                self._reject(settings, layout, reasons + common)
+                if not common:
+                    self._curable.append((len(reasons), settings, layout))
+            else:
+                yield layout
+
+    def _reject(self, settings: Settings, layout: Layout, reasons: tuple[str, ...]) -> None:
         point = Rejected(
             model=settings.model.name,
             hardware=settings.hardware.name,
-            **vars(layout),
+            **layout._asdict(),
             dtype=settings.dtype,
             fp8=settings.fp8.label,
             impl=settings.impl,
-            reasons=tuple(reasons),
+            reasons=reasons,
         )
         self._rejected[point] = None
 
@@ -158,6 +187,7 @@ class _Planner:
         out = first.out or self._default_out(first.model.name)
         folder = SweepFolder(user_path(out))
         _refuse_shared_saves(list(self._runs.values()))
+        closest_first = [] if self._runs else sorted(self._curable, key=lambda point: point[0])
         return Plan(
             out=folder.root,
             runs=named([_placed_run(run, folder) for run in self._runs.values()]),
@@ -165,6 +195,9 @@ class _Planner:
             rejected=list(self._rejected),
             launcher=first.launcher,
             hardware=list(self._hardware),
+            filtered=self._filtered,
+            nearest=nearest([point[1:] for point in closest_first]),
+            points=self._points,
             secrets=self._secrets,
         )
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from megasweep.sweeps.layout import Layout
 
 
 def digest(*facts: object) -> str:
@@ -30,24 +32,9 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(Job):
-    model: str
-    hardware: str
-    dp: int
-    tp: int
-    pp: int
-    sp: bool
-    dtype: str
-    fp8: str
-    impl: str
-    emulated_recipe: dict[str, Any] | None  # the recipe, where a CPU emulates it
-    start: str | None  # the id of the job that makes its starting checkpoint
-    settings: dict[str, Any]  # everything else that decides the result, by config key
-    peak_tflops: float | None = None
+class Labels:
+    """What a run and a rejected point have in common."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class Rejected:
     model: str
     hardware: str
     gpus: int
@@ -55,7 +42,40 @@ class Rejected:
     tp: int
     pp: int
     sp: bool
+    vpp: int = 1
+    cp: int = 1
+    ep: int = 1
+    etp: int = 1
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
+    micro_batch_size: int | None = None  # None in a point that format version 1 rejected
+    recompute: str = "none"
+    distributed_optimizer: bool = False
+    overlap_grad_reduce: bool = False
+    overlap_param_gather: bool = False
+    tp_comm_overlap: bool = False
+    attention_backend: str = "default"
     dtype: str
     fp8: str
     impl: str
+
+    @property
+    def layout(self) -> Layout:
+        return Layout._make(map(vars(self).__getitem__, Layout._fields))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Labels, Job):
+    dp: int
+    micro_batch_size: int
+    emulated_recipe: dict[str, Any] | None  # the recipe, where a CPU emulates it
+    start: str | None  # the id of the job that makes its starting checkpoint
+    settings: dict[str, Any]  # everything else that decides the result, by config key
+    peak_tflops: float | None = None
+    gpus_per_node: int = 8
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rejected(Labels):
     reasons: tuple[str, ...]

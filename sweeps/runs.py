@@ -1,24 +1,39 @@
 """Turn a valid point into a run, with an id that stands for whatever decides its result."""
 
+import itertools
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from megasweep.sweeps import rules
 from megasweep.sweeps.datasets import read_blend
 from megasweep.sweeps.environment import Environment
 from megasweep.sweeps.errors import UsageError
-from megasweep.sweeps.megatron_args import Flags, run_flags, start_flags, to_argv
+from megasweep.sweeps.layout import MESH_AXES, Layout, config_key
+from megasweep.sweeps.megatron_args import Flags, layout_flags, setting_flags, start_flags, to_argv
+from megasweep.sweeps.model import Model
 from megasweep.sweeps.records import Job, Run, digest
-from megasweep.sweeps.settings import Layout, Settings
+from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.trainer import Trainer, find_trainer
+
+_SETTING_AXES = [
+    (place, config_key(axis), None if axis == "micro_batch_size" else Layout._field_defaults[axis])
+    for place, axis in enumerate(Layout._fields)
+    if axis not in MESH_AXES
+]
+_MODEL = TypeAdapter(Model)
 
 
 def _trainer(settings: Settings) -> Trainer:
     return find_trainer(settings.megatron.path, settings.image)
 
 
-def _identity(settings: Settings, layout: Layout, flags: Flags) -> list[object]:
-    trainer = _trainer(settings)
-    spelled = {name: to_argv({name: value}) for name, value in flags.items()}
-    return [spelled, layout.gpus, settings.hardware.name, trainer.fingerprint]
+def _spelled(flags: Flags) -> dict[str, list[str]]:
+    return {name: to_argv({name: value}) for name, value in flags.items()}
+
+
+def _machine(settings: Settings) -> tuple[str, str]:
+    return settings.hardware.name, _trainer(settings).fingerprint
 
 
 def start_job(settings: Settings, environment: Environment) -> Job:
@@ -27,7 +42,7 @@ def start_job(settings: Settings, environment: Environment) -> Job:
         raise UsageError("parity=true makes its own pretrained_checkpoint. Set parity=false.")
     layout, flags = start_flags(settings)
     return Job(
-        id=digest(*_identity(settings, layout, flags)),
+        id=digest(_spelled(flags), layout.gpus, *_machine(settings)),
         name=f"starting checkpoint of {settings.model.name}, seed {settings.train.seed}",
         gpus=layout.gpus,
         device=settings.hardware.device,
@@ -39,49 +54,68 @@ def start_job(settings: Settings, environment: Environment) -> Job:
     )
 
 
-def make_run(
-    settings: Settings, layout: Layout, environment: Environment, start: Job | None
-) -> Run:
-    """The run, still without its name and its paths in the sweep folder."""
-    assert layout.dp is not None
-    flags = run_flags(settings, layout)
-    emulated = settings.fp8.in_effect if settings.emulates_fp8 else None
-    data = settings.data.path and read_blend(settings.data.path).fingerprint
-    start_id = start.id if start else None
-    return Run(
-        id=digest(
-            *_identity(settings, layout, flags), environment.public, emulated, data, start_id
-        ),
-        name="",
-        gpus=layout.gpus,
-        device=settings.hardware.device,
-        argv=to_argv(flags),
-        env=environment.public,
-        secret_env=sorted(environment.secret),
-        checkout=_trainer(settings).checkout,
-        image=_trainer(settings).image,
-        model=settings.model.name,
-        hardware=settings.hardware.name,
-        dp=layout.dp,
-        tp=layout.tp,
-        pp=layout.pp,
-        sp=layout.sp,
-        dtype=settings.dtype,
-        fp8=settings.fp8.label,
-        impl=settings.impl,
-        emulated_recipe=emulated,
-        start=start_id,
-        settings=_flat_settings(settings, environment),
-        peak_tflops=settings.hardware.peak_tflops,
-    )
+class RunMaker:
+    """Makes the runs of one point. What its layouts share is worked out once."""
+
+    def __init__(self, settings: Settings, environment: Environment, start: Job | None) -> None:
+        emulated = settings.fp8.in_effect if settings.emulates_fp8 else None
+        data = settings.data.path and read_blend(settings.data.path).fingerprint
+        start_id = start.id if start else None
+        self._settings = settings
+        self._spelled = _spelled(setting_flags(settings))
+        self._argv = list(itertools.chain(*self._spelled.values()))
+        self._identity = (*_machine(settings), environment.public, emulated, data, start_id)
+        self._flat = _flat_settings(settings, environment)
+        self._warnings = rules.setting_warnings(settings)
+        self._shared: dict[str, Any] = {
+            "name": "",
+            "device": settings.hardware.device,
+            "env": environment.public,
+            "secret_env": sorted(environment.secret),
+            "checkout": _trainer(settings).checkout,
+            "image": _trainer(settings).image,
+            "model": settings.model.name,
+            "hardware": settings.hardware.name,
+            "dtype": settings.dtype,
+            "fp8": settings.fp8.label,
+            "impl": settings.impl,
+            "emulated_recipe": emulated,
+            "start": start_id,
+            "peak_tflops": settings.hardware.peak_tflops,
+            "gpus_per_node": settings.gpus_per_node,
+        }
+
+    def make(self, layout: Layout) -> Run:
+        """The run, still without its name and its paths in the sweep folder."""
+        own = _spelled(layout_flags(self._settings, layout))
+        chosen = {key: layout[n] for n, key, default in _SETTING_AXES if layout[n] != default}
+        return Run(
+            id=digest(self._spelled | own, layout.gpus, *self._identity),
+            argv=[*self._argv, *itertools.chain(*own.values())],
+            settings=self._flat | chosen,
+            warnings=self._warnings + rules.layout_warnings(self._settings, layout),
+            **self._shared,
+            **layout._asdict(),
+        )
+
+
+def model_of(run: Run) -> Model:
+    fields = {
+        k.removeprefix("model."): v for k, v in run.settings.items() if k.startswith("model.")
+    }
+    return _MODEL.validate_python(fields | {"name": run.model})
 
 
 def _flat_settings(settings: Settings, environment: Environment) -> dict[str, Any]:
     blend = read_blend(settings.data.path) if settings.data.path else None
     trainer = _trainer(settings)
     sections = {
-        "model": {key: value for key, value in vars(settings.model).items() if key != "name"},
-        "train": vars(settings.train),
+        "model": {
+            key: list(value) if isinstance(value, tuple) else value
+            for key, value in vars(settings.model).items()
+            if key != "name" and (value or key == "swiglu")
+        },
+        "train": vars(settings.train) | {"micro_batch_size": None},
         "fp8": settings.fp8.in_effect,
         "data": {"path": list(blend.argv), "digest": blend.fingerprint[:8]} if blend else {},
         "megatron": {

@@ -1,17 +1,30 @@
 """The typed form of one composed config. Their defaults are in conf/config.yaml."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from megasweep.sweeps.fields import (
+    Amount,
+    Count,
+    FlagAxis,
+    Fraction,
+    Many,
+    Number,
+    Positive,
+    Scalar,
+    Size,
+    SizeAxis,
+    Sizes,
+    strict,
+)
+from megasweep.sweeps.model import Model
 from megasweep.sweeps.naming import recipe_name
 
 _FP8_OPTIONS = ("hybrid", "e4m3", "current", "blockwise", "mxfp8", "nvfp4")
-MAX_GPUS = 2**20
 _SEED_LIMIT = 2**31
 _OWN_SBATCH_OPTIONS = {
     "time": "launcher.timeout_min",
@@ -20,19 +33,6 @@ _OWN_SBATCH_OPTIONS = {
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "launcher.gpus_per_node"),
     **dict.fromkeys(("job-name", "output", "error", "signal", "dependency", "wait"), "megasweep"),
 }
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-def _one_or_many(value: object) -> object:
-    """`2`, `[1, 2]` and YAML's `1,2` all become a sequence."""
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def _split(value: object) -> str:
@@ -72,70 +72,22 @@ def _pattern(text: str) -> str:
     return text
 
 
-_Number = BeforeValidator(_not_a_flag)
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_Many = BeforeValidator(_one_or_many)
-Positive = Annotated[int, Field(gt=0, lt=2**63), _Number]
-Count = Annotated[int, Field(ge=0, lt=2**63), _Number]
-Amount = Annotated[float, Field(ge=0), _Number]
-Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
-Size = Annotated[int, Field(gt=0, le=MAX_GPUS), _Number]
-Sizes = Annotated[tuple[Size, ...], Field(min_length=1), _Many]
-SizeAxis = Annotated[tuple[Size | Literal["auto"], ...], Field(min_length=1), _Many]
-FlagAxis = Annotated[tuple[bool | Literal["auto"], ...], Field(min_length=1), _Many]
-Scalar = bool | int | float | str
-Minutes = Annotated[float, Field(gt=0, le=10**6), _Number]
+Minutes = Annotated[float, Field(gt=0, le=10**6), Number]
 Line = Annotated[str, AfterValidator(_one_line)]
 Names = Annotated[Line, BeforeValidator(_joined)]
 SbatchOptions = Annotated[
     dict[str, bool | int | float | Line | None], AfterValidator(_sbatch_options)
 ]
 
-_strict = with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
 
-
-@_strict
-@dataclass(frozen=True, kw_only=True)
-class Model:
-    name: str
-    num_layers: Positive
-    hidden_size: Positive
-    num_attention_heads: Positive
-    seq_length: Positive
-    vocab_size: Positive
-    max_position_embeddings: Positive | None
-    ffn_hidden_size: Positive | None
-    swiglu: bool
-    init_method_std: Annotated[float, Field(gt=0), _Number]
-
-    @property
-    def positions(self) -> int:
-        return self.max_position_embeddings or self.seq_length
-
-    @property
-    def ffn(self) -> int:
-        wide = 4 * self.hidden_size
-        return self.ffn_hidden_size or (max(wide * 2 // 3 // 64, 1) * 64 if self.swiglu else wide)
-
-    @property
-    def vocab_multiple(self) -> int:
-        """A padding that every valid tp divides, because tp divides the heads."""
-        return math.lcm(128, self.num_attention_heads)
-
-    @property
-    def parameters(self) -> int:
-        width = self.hidden_size
-        layer = 4 * width * width + (2 + self.swiglu) * width * self.ffn + 9 * width + self.ffn
-        return self.num_layers * layer + (self.vocab_size + self.positions + 2) * width
-
-
-@_strict
+@strict
 @dataclass(frozen=True, kw_only=True)
 class Train:
-    micro_batch_size: Positive
+    micro_batch_size: SizeAxis
     global_batch_size: Positive
     train_iters: Positive
-    seed: Annotated[int, Field(gt=0, lt=_SEED_LIMIT), _Number]  # Megatron refuses 0
+    seed: Annotated[int, Field(gt=0, lt=_SEED_LIMIT), Number]  # Megatron refuses 0
     lr: Amount
     min_lr: Amount
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"]
@@ -152,13 +104,13 @@ class Train:
     log_interval: Positive
 
 
-@_strict
+@strict
 @dataclass(frozen=True, kw_only=True)
 class Fp8:
     name: str
     format: Literal["hybrid", "e4m3", "e2m1"] | None
     recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8", "nvfp4"] | None
-    margin: Annotated[int, Field(ge=0, le=64), _Number]
+    margin: Annotated[int, Field(ge=0, le=64), Number]
     amax_history_len: Positive
     amax_compute_algo: Literal["max", "most_recent"]
 
@@ -188,7 +140,7 @@ class Fp8:
         )
 
 
-@_strict
+@strict
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     name: str
@@ -196,6 +148,7 @@ class Hardware:
     compute_capability: Amount | None
     memory_gb: Amount | None
     peak_tflops: Amount | None
+    gpus_per_node: Size
     gpu_name: Annotated[str, AfterValidator(_pattern)] | None
 
     def __post_init__(self) -> None:
@@ -207,42 +160,61 @@ class Hardware:
         return self.device == "cpu"
 
 
-@_strict
+@strict
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
     dp: SizeAxis | None
     tp: SizeAxis
     pp: SizeAxis
     sp: FlagAxis
+    vpp: SizeAxis
+    cp: SizeAxis
+    ep: SizeAxis
+    etp: SizeAxis
+    first_stage_layers: SizeAxis | None
+    last_stage_layers: SizeAxis | None
+    recompute: Annotated[
+        tuple[Literal["none", "selective", "full", "auto"], ...], Field(min_length=1), Many
+    ]
+    distributed_optimizer: FlagAxis
+    overlap_grad_reduce: FlagAxis
+    overlap_param_gather: FlagAxis
+    tp_comm_overlap: FlagAxis
+    attention_backend: Annotated[
+        tuple[Literal["default", "flash", "fused", "unfused", "auto"], ...],
+        Field(min_length=1),
+        Many,
+    ]
     sizes: Sizes | None
 
 
-@_strict
+@strict
 @dataclass(frozen=True, kw_only=True)
 class Data:
     path: str | tuple[str, ...] | None
 
 
-@_strict
+@strict
 @dataclass(frozen=True, kw_only=True)
 class Megatron:
     path: str | None
+    version: str | None
     args: dict[str, Scalar | list[Scalar] | None]
 
 
-@_strict
+@strict
 @dataclass(frozen=True, kw_only=True)
 class Launcher:
     name: Literal["local", "slurm"]
     max_parallel: Positive | None
     timeout_min: Minutes | None
-    hang_factor: Annotated[float, Field(gt=1), _Number] | None
+    hang_factor: Annotated[float, Field(gt=1), Number] | None
     hang_min: Minutes
     startup_min: Minutes
     container: Literal["none", "apptainer", "pyxis"]
-    mounts: Annotated[tuple[Line, ...], _Many]
+    mounts: Annotated[tuple[Line, ...], Many]
     python: Line | None
-    devices: Annotated[tuple[str, ...], Field(min_length=1), _Many] | None
+    devices: Annotated[tuple[str, ...], Field(min_length=1), Many] | None
     partition: Names | None
     account: Line | None
     qos: Line | None
@@ -269,7 +241,7 @@ class Launcher:
             raise ValueError("container=pyxis and dry_run need launcher=slurm")
 
 
-@_strict
+@strict
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     gpus: Sizes
@@ -280,6 +252,8 @@ class Settings:
     out: Annotated[str, Field(min_length=1)] | None
     image: Line | None
     max_points: Positive
+    filter: str | None
+    rehearse: bool
     parallel: Parallel
     model: Model
     train: Train
@@ -289,6 +263,7 @@ class Settings:
     launcher: Launcher
     megatron: Megatron
     env: dict[str, Scalar | None]
+    sharding: dict[str, str | list[str] | None]
 
     def __post_init__(self) -> None:
         if self.image and self.launcher.container == "none":
@@ -302,6 +277,10 @@ class Settings:
             yield replace(self, train=replace(self.train, seed=seed), repeats=1)
 
     @property
+    def gpus_per_node(self) -> int:
+        return self.launcher.gpus_per_node or self.hardware.gpus_per_node
+
+    @property
     def emulates_fp8(self) -> bool:
         return self.hardware.is_cpu and self.fp8.recipe is not None
 
@@ -311,12 +290,3 @@ class Settings:
             return self.parity
         own_weights = any(self.megatron.args.get(k) for k in ("load", "pretrained_checkpoint"))
         return self.model.parameters < 10**9 and not own_weights
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    gpus: int
-    dp: int | None  # None where tp x pp does not divide gpus
-    tp: int
-    pp: int
-    sp: bool

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.layout import Layout, config_key
 from megasweep.sweeps.settings import Settings
 
 _SETTINGS = TypeAdapter(Settings)
@@ -17,6 +18,7 @@ SECTIONS = {
     for field in dataclasses.fields(Settings)
     if dataclasses.is_dataclass(field.type)
 }
+_AXES = [config_key(axis) for axis in Layout._fields if axis != "gpus"]
 TOP_LEVEL = [field.name for field in dataclasses.fields(Settings)]
 
 
@@ -36,7 +38,7 @@ def _key_path(detail: ErrorDetails) -> list[str]:
     path = [str(part) for part in detail["loc"]]
     if not path or path[:2] == ["megatron", "args"]:
         return path[:3]
-    return path[: 2 if path[0] in SECTIONS or path[0] == "env" else 1]
+    return path[: 2 if path[0] in SECTIONS or path[0] in ("env", "sharding") else 1]
 
 
 def _describe(path: list[str], detail: ErrorDetails) -> str:
@@ -51,10 +53,11 @@ def _describe(path: list[str], detail: ErrorDetails) -> str:
         return f"{problem}."
     if key in SECTIONS or isinstance(value, dict):
         return f"{key}: {problem}."
-    if key == "parity" or key == "parallel.sp":
-        problem = "it should be true, false or auto"
-    elif key in ("parallel.dp", "parallel.tp", "parallel.pp"):
-        problem += ", or auto"
+    if key in _AXES or key == "parity":
+        if detail["type"].startswith("bool"):
+            problem = "it should be true, false or auto"
+        elif "auto" not in problem:
+            problem += ", or auto"
     return f"{key}={value} is not valid: {problem}."
 
 

@@ -21,7 +21,6 @@ from megasweep.analysis.comparison import (
 from megasweep.analysis.timing import Estimate
 
 SEED = "train.seed"
-LAYOUT = ("gpus", "dp", "tp", "pp", "sp", "vpp", "cp", "ep")
 # What changes from night to night, unless a sweep varies it on purpose.
 SOFTWARE = re.compile(r"image|env\..*|megatron\.(path|digest)")
 _SEED_IN_NAME = re.compile(r"[_-]?seed[-_=]?\d+")

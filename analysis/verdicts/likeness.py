@@ -7,8 +7,9 @@ from typing import Any
 from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.formats import plain
 from megasweep.analysis.logs.arguments import Arguments
-from megasweep.analysis.verdicts.configurations import LAYOUT, SEED, Configuration
+from megasweep.analysis.verdicts.configurations import SEED, Configuration
 from megasweep.analysis.verdicts.pairs import Pair
+from megasweep.sweeps.layout import MESH_AXES
 
 _DROPOUTS = ("train.attention_dropout", "train.hidden_dropout")
 _SAME_FIRST_LOSS = 1.5e-6  # as a share: one unit in the last of Megatron's seven digits
@@ -54,7 +55,7 @@ def _both_known_and_differ(values: list[Any]) -> bool:
 
 
 def _same_layout(pair: Pair) -> bool:
-    return not any(_both_known_and_differ([s.row[axis] for s in pair.sides]) for axis in LAYOUT)
+    return not any(_both_known_and_differ([s.row[axis] for s in pair.sides]) for axis in MESH_AXES)
 
 
 def _checkpoint(run: ComparedRun) -> object:

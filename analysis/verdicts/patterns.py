@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 
 from megasweep.analysis.comparison import UNDESCRIBED
 from megasweep.analysis.formats import plain
-from megasweep.analysis.verdicts.configurations import LAYOUT, Configuration
+from megasweep.analysis.verdicts.configurations import Configuration
 from megasweep.analysis.verdicts.records import Verdict
+from megasweep.sweeps.layout import MESH_AXES
 
 _MOST_ALTERNATIVES = 3
 _MOST_TO_COMBINE = 40
@@ -55,7 +56,7 @@ def _traits(configuration: Configuration) -> Iterator[str]:
         yield "sp"
     if configuration.first.uses_fp8:
         yield from ("FP8", f"fp8={row['fp8']}")
-    for axis in LAYOUT[1:] + LAYOUT[:1]:
+    for axis in MESH_AXES[1:] + MESH_AXES[:1]:
         if axis != "sp" and (row[axis] or 1) > 1:
             yield from (f"{axis}>1", f"{axis}={row[axis]}")
     yield from (f"{key}={row[key]}" for key in ("dtype", "impl", "model") if row[key])

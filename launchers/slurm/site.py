@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from megasweep.launchers.trainer_command import threads_per_rank
+from megasweep.sweeps.arithmetic import divisors
 from megasweep.sweeps.errors import UsageError, choices
-from megasweep.sweeps.grid import divisors
 from megasweep.sweeps.records import Job
 from megasweep.sweeps.scheduler import SlurmError, seconds, slurm
 from megasweep.sweeps.settings import Launcher

@@ -24,6 +24,8 @@ def main(arguments: list[str]) -> int:
                     vars(run) | {"fp8_emulated": bool(run.emulated_recipe)} for run in planned.runs
                 ],
                 "rejected": [vars(point) for point in planned.rejected],
+                "filtered": planned.filtered,
+                "nearest": planned.nearest,
             }
         )
     else:
@@ -48,4 +50,7 @@ def _print_plan(planned: Plan) -> None:
             say(f"  {rejected_name(point)} at gpus={point.gpus}{reasons}")
         say("")
     runs, rejected = count(len(planned.runs), "run"), count(len(planned.rejected), "rejected point")
-    say(f"{runs} and {rejected}, for hardware={hardware}.")
+    for warning in planned.warnings:
+        say(warning)
+    left_out = f" filter= left out {planned.filtered:,} more." if planned.filtered else ""
+    say(f"{runs} and {rejected}" + f", for hardware={hardware}" * bool(hardware) + f".{left_out}")

@@ -11,7 +11,7 @@ from tests.helpers import ROOT, megasweep, write
 
 SAMPLE = ROOT / "tests/data/sweep-v1"
 BAD_INPUT = [
-    ("model=gpt_126", "Did you mean gpt_126m? Valid choices: gpt_126m, gpt_tiny"),
+    ("model=gpt_126", "Did you mean gpt_126m? Valid choices: gpt3_125m, gpt3_13b"),
     ("dtype=fp32,fp64", "Valid choices: auto, bf16, fp16, fp32"),
     ("modle=gpt_tiny", "Did you mean model?"),
     ("tp=2", "Did you mean parallel.tp?"),
@@ -36,7 +36,7 @@ BAD_INPUT = [
     ("out=${nowhere}", "nowhere"),
     ("data.path=~nobody-here/x", "does not exist"),
     ("megatron.path=~nobody-here", "does not exist"),
-    ("+megatron.args.context_parallel_size=2", "takes ranks from dp"),
+    ("+megatron.args.context_parallel_size=2", "cp=2 = 2 does not divide gpus=1"),
     ("data.path=nothing", "nothing.idx does not exist"),
     ("data.path=[0.5,a,0.5]", "not a blend"),
     ("megatron.path=nothing", "nothing does not exist"),

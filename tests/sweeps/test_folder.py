@@ -42,7 +42,7 @@ def test_format_1_opens_whole(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "new")
     manifest = tmp_path / "new/sweep.json"
-    manifest.write_text(text := json.dumps({"format_version": 2}))
+    manifest.write_text(text := json.dumps({"format_version": 3}))
     with pytest.raises(megasweep.UsageError, match="Upgrade megasweep"):
         add(SweepFolder(tmp_path / "new"))
     assert manifest.read_text() == text

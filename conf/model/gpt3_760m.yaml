@@ -1,0 +1,5 @@
+num_layers: 24
+hidden_size: 1536
+num_attention_heads: 16
+seq_length: 2048
+vocab_size: 50257

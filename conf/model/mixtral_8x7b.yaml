@@ -1,0 +1,15 @@
+num_layers: 32
+hidden_size: 4096
+ffn_hidden_size: 14336
+num_attention_heads: 32
+num_query_groups: 8
+seq_length: 4096
+vocab_size: 32000
+swiglu: true
+normalization: RMSNorm
+position_embedding_type: rope
+untie_embeddings_and_output_weights: true
+disable_bias_linear: true
+rotary_base: 1000000
+num_experts: 8
+moe_router_topk: 2

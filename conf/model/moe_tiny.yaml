@@ -1,0 +1,15 @@
+num_layers: 4
+hidden_size: 64
+ffn_hidden_size: 192
+num_attention_heads: 4
+num_query_groups: 2
+seq_length: 32
+vocab_size: 256
+swiglu: true
+normalization: RMSNorm
+position_embedding_type: rope
+untie_embeddings_and_output_weights: true
+disable_bias_linear: true
+num_experts: 4
+moe_router_topk: 2
+moe_ffn_hidden_size: 64

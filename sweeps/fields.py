@@ -1,0 +1,36 @@
+"""The types of config values that several sections share."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, with_config
+
+MAX_GPUS = 2**20
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _one_or_many(value: object) -> object:
+    """`2`, `[1, 2]` and YAML's `1,2` all become a sequence."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Number = BeforeValidator(_not_a_flag)
+Many = BeforeValidator(_one_or_many)
+Positive = Annotated[int, Field(gt=0, lt=2**63), Number]
+Count = Annotated[int, Field(ge=0, lt=2**63), Number]
+Amount = Annotated[float, Field(ge=0), Number]
+AboveZero = Annotated[float, Field(gt=0), Number]
+Fraction = Annotated[float, Field(ge=0, lt=1), Number]
+Size = Annotated[int, Field(gt=0, le=MAX_GPUS), Number]
+Sizes = Annotated[tuple[Size, ...], Field(min_length=1), Many]
+SizeAxis = Annotated[tuple[Size | Literal["auto"], ...], Field(min_length=1), Many]
+FlagAxis = Annotated[tuple[bool | Literal["auto"], ...], Field(min_length=1), Many]
+Scalar = bool | int | float | str
+
+strict = with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))

@@ -1,0 +1,92 @@
+"""When no point can run, the valid layouts that are closest to what was asked for."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from megasweep.sweeps import filters, grid
+from megasweep.sweeps.layout import Layout, config_key
+from megasweep.sweeps.settings import Settings
+
+_SHOWN = 3
+_MOST_REQUESTS = 8
+_MOST_TRIED = 5000  # for each request
+_OTHER_WORLDS = 16  # on either side of `gpus`
+# What a change costs beside that of a size. The batch and the budget are changed last.
+_WEIGHTS = {"gpus": 2.0, "sp": 0.5, "first_stage_layers": 0.6, "last_stage_layers": 0.6}
+
+
+def nearest(rejected: Sequence[tuple[Settings, Layout]]) -> list[str]:
+    """Each as the overrides that lead to it."""
+    costs: dict[str, float] = {}
+    for settings, asked in rejected[:_MOST_REQUESTS]:
+        for found in _valid_near(settings, asked):
+            changes = _changes(settings, asked, found)
+            if changes:
+                text = " ".join(f"{config_key(axis)}={_typed(v)}" for axis, v in changes.items())
+                cost = sum(_cost(axis, getattr(asked, axis), v) for axis, v in changes.items())
+                costs[text] = min(cost, costs.get(text, cost))
+    shown: list[str] = []
+    for text in heapq.nsmallest(200, costs, key=costs.__getitem__):
+        if not any(set(earlier.split()) <= set(text.split()) for earlier in shown):
+            shown.append(text)
+    return shown[:_SHOWN]
+
+
+def _valid_near(s: Settings, asked: Layout) -> list[Layout]:
+    product = (asked.dp or 1) * asked.tp * asked.pp * asked.cp
+    around = (asked.gpus + sign * n for n in range(1, _OTHER_WORLDS + 1) for sign in (-1, 1))
+    for worlds in ({asked.gpus: None, product: None}, [size for size in around if size > 0]):
+        opened = _opened(s, asked, tuple(worlds))
+        tried = itertools.islice(grid.layouts(opened), _MOST_TRIED)
+        if valid := [at for at, reasons in tried if not reasons and filters.passes(s, at)]:
+            return valid
+    return []
+
+
+def _opened(s: Settings, asked: Layout, worlds: tuple[int, ...]) -> Settings:
+    """Each axis may stay as it is, or move a step or two, or go back to its default."""
+
+    def near(size: int) -> tuple[int, ...]:
+        return tuple(dict.fromkeys([size, max(size // 2, 1), 1]))
+
+    axes: dict[str, Any] = {
+        axis: tuple(dict.fromkeys([getattr(asked, axis), default]))
+        for axis, default in Layout._field_defaults.items()
+        if axis != "micro_batch_size"
+    }
+    axes |= {axis: ("auto",) for axis in ("vpp", "cp", "ep", "etp") if getattr(asked, axis) > 1}
+    axes |= dict.fromkeys(("tp", "pp", "sp"), ("auto",))
+    if asked.overlap_param_gather:
+        axes |= dict.fromkeys(("distributed_optimizer", "overlap_grad_reduce"), (True, False))
+    is_uneven = asked.first_stage_layers or asked.last_stage_layers or s.model.num_layers % asked.pp
+    axes |= dict.fromkeys(
+        ("first_stage_layers", "last_stage_layers"), ("auto",) if is_uneven else None
+    )
+    return replace(
+        s,
+        gpus=worlds,
+        parallel=replace(s.parallel, dp=None, **axes),
+        train=replace(s.train, micro_batch_size=near(asked.micro_batch_size)),
+    )
+
+
+def _changes(s: Settings, asked: Layout, found: Layout) -> dict[str, Any]:
+    changes = {
+        axis: new for axis, old, new in zip(Layout._fields, asked, found, strict=True) if old != new
+    }
+    if s.parallel.dp in (None, ("auto",)):
+        changes.pop("dp", None)
+    return changes
+
+
+def _cost(axis: str, old: Any, new: Any) -> float:
+    are_sizes = type(old) is int and type(new) is int
+    return _WEIGHTS.get(axis, 1.0) * (1 + (abs(math.log2(new / old)) / 4 if are_sizes else 0))
+
+
+def _typed(value: object) -> str:
+    return "null" if value is None else str(value).lower()

@@ -1,0 +1,102 @@
+"""Why a point cannot run. Each rule returns its reason, with the arithmetic, or None."""
+
+from collections.abc import Callable
+
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.rules import communication, experts, mesh, pipeline, precision, training
+from megasweep.sweeps.settings import Settings
+
+LayoutRule = Callable[[Settings, Layout], str | None]
+SettingRule = Callable[[Settings], str | None]
+
+# In the order in which the grid chooses. A rule stands under the last choice that it reads, so
+# that `auto` can leave out the values that break it.
+LAYOUT_RULES: dict[str, tuple[LayoutRule, ...]] = {
+    "mesh": (
+        mesh.mesh_fills_gpus,
+        mesh.tp_divides_heads,
+        mesh.tp_fits_query_groups,
+        mesh.tp_divides_ffn,
+        experts.tp_divides_shared_expert,
+        mesh.cp_needs_te,
+        mesh.cp_divides_sequence,
+        mesh.all_to_all_cp_divides_heads,
+        mesh.launches_stay_in_order,
+    ),
+    "stages": (
+        pipeline.pp_divides_layers,
+        pipeline.uneven_stages_share_the_rest,
+        pipeline.stages_are_set_one_way,
+        pipeline.written_layout_fits,
+    ),
+    "sp": (mesh.sp_needs_tp, mesh.sp_divides_sequence, experts.experts_need_sp),
+    "micro_batch_size": (mesh.dp_divides_batch, precision.fp8_shapes_align),
+    "vpp": (
+        pipeline.vpp_agrees_with_flags,
+        pipeline.vpp_needs_pp,
+        pipeline.vpp_divides_stages,
+        pipeline.micro_batches_fill_the_rounds,
+    ),
+    "ep": (experts.ep_divides_experts,),
+    "etp": (
+        experts.etp_needs_experts,
+        experts.etp_divides_expert_ffn,
+        experts.split_experts_have_no_bias,
+        experts.expert_grid_divides_gpus,
+        precision.fp8_expert_shapes_align,
+    ),
+    "recompute": (),
+    "distributed_optimizer": (
+        communication.distributed_optimizer_is_not_sgd,
+        communication.gathered_fp8_weights_are_sharded,
+    ),
+    "overlap_grad_reduce": (),
+    "overlap_param_gather": (communication.param_gather_follows_grad_reduce,),
+    "tp_comm_overlap": (communication.tp_overlap_needs_sp, communication.tp_overlap_needs_te),
+    "attention_backend": (),
+}
+SETTING_RULES: tuple[SettingRule, ...] = (
+    training.heads_divide_hidden,
+    training.query_groups_divide_heads,
+    training.positions_cover_sequence,
+    training.lr_decays_downwards,
+    training.warmup_ends_in_time,
+    training.last_step_is_logged,
+    training.validation_has_data,
+    training.vocabulary_covers_data,
+    experts.router_has_enough_experts,
+    experts.top_one_router_learns,
+    experts.expert_width_needs_experts,
+    experts.pattern_covers_layers,
+    precision.te_needs_gpu,
+    precision.fp8_needs_te,
+    precision.recipe_is_emulated,
+    precision.gpu_has_recipe,
+    precision.gpu_has_bf16,
+)
+# These let the point run.
+LAYOUT_WARNINGS: tuple[LayoutRule, ...] = ()
+SETTING_WARNINGS: tuple[SettingRule, ...] = ()
+
+
+def layout_reasons(settings: Settings, layout: Layout) -> list[str]:
+    rules = (rule for group in LAYOUT_RULES.values() for rule in group)
+    return [reason for rule in rules if (reason := rule(settings, layout))]
+
+
+def setting_reasons(settings: Settings) -> list[str]:
+    return [reason for rule in SETTING_RULES if (reason := rule(settings))]
+
+
+def layout_warnings(settings: Settings, layout: Layout) -> list[str]:
+    return [warning for rule in LAYOUT_WARNINGS if (warning := rule(settings, layout))]
+
+
+def setting_warnings(settings: Settings) -> list[str]:
+    return [warning for rule in SETTING_WARNINGS if (warning := rule(settings))]
+
+
+def decides_layouts(key: str) -> bool:
+    """Whether a config key can change which layouts are valid."""
+    ignored = key.startswith(("env.", "data.", "train.", "fp8.")) and "batch" not in key
+    return not ignored

@@ -1,0 +1,45 @@
+"""Rules for the distributed optimizer, and for hiding communication behind compute."""
+
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.settings import Settings
+
+
+def distributed_optimizer_is_not_sgd(s: Settings, at: Layout) -> str | None:
+    if at.distributed_optimizer and s.megatron.args.get("optimizer") == "sgd":
+        return "the distributed optimizer cannot shard optimizer=sgd"
+    return None
+
+
+def gathered_fp8_weights_are_sharded(s: Settings, at: Layout) -> str | None:
+    args = s.megatron.args
+    is_sharded = at.distributed_optimizer or any(
+        map(args.get, ("use_megatron_fsdp", "use_torch_fsdp2"))
+    )
+    if args.get("fp8_param_gather") and not is_sharded:
+        return "fp8_param_gather needs parallel.distributed_optimizer=true"
+    return None
+
+
+def param_gather_follows_grad_reduce(s: Settings, at: Layout) -> str | None:
+    if not at.overlap_param_gather:
+        return None
+    args = s.megatron.args
+    gathers_anyway = args.get("use_megatron_fsdp") or args.get("optimizer") == "dist_muon"
+    needs = {
+        "parallel.distributed_optimizer=true": at.distributed_optimizer or gathers_anyway,
+        "parallel.overlap_grad_reduce=true": at.overlap_grad_reduce,
+    }
+    missing = [setting for setting, is_met in needs.items() if not is_met]
+    return f"overlap_param_gather needs {' and '.join(missing)}" if missing else None
+
+
+def tp_overlap_needs_sp(s: Settings, at: Layout) -> str | None:
+    if at.tp_comm_overlap and not (at.sp and at.tp > 1):
+        return "tp_comm_overlap needs sequence parallelism (sp), and so tp > 1"
+    return None
+
+
+def tp_overlap_needs_te(s: Settings, at: Layout) -> str | None:
+    if at.tp_comm_overlap and s.impl != "te":
+        return "tp_comm_overlap needs Transformer Engine's layers (impl=te)"
+    return None

@@ -1,0 +1,98 @@
+"""Rules for dtypes, FP8 recipes and the implementation that they need."""
+
+import math
+
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.settings import Settings
+
+# From Transformer Engine's source: the lowest compute capability, and the first one too high.
+_CAPABILITIES = {
+    "delayed": (8.9, math.inf),
+    "tensorwise": (8.9, math.inf),
+    "blockwise": (9.0, math.inf),
+    "mxfp8": (10.0, 12.0),
+    "nvfp4": (10.0, math.inf),
+}
+_BLOCK_RECIPES = ("mxfp8", "nvfp4")
+_EMULATED_RECIPES = ("delayed", "tensorwise")
+
+
+def fp8_shapes_align(s: Settings, at: Layout) -> str | None:
+    """Megatron does not check this, and TE fails in the first step."""
+    if s.fp8.recipe is None or s.hardware.is_cpu:
+        return None
+    model, tokens = s.model, s.model.seq_length // at.cp * at.micro_batch_size
+    attention = model.num_attention_heads * model.head_size
+    widths = {"hidden_size": (model.hidden_size, at.tp if attention == model.hidden_size else 1)}
+    if attention != model.hidden_size:
+        widths["heads x kv_channels"] = (attention, at.tp)
+    if model.num_query_groups:
+        widths["the outputs of q, k and v"] = (model.qkv_width, at.tp)
+    if model.has_dense_layers:
+        widths["ffn_hidden_size"] = (model.ffn, at.tp)
+    if model.num_experts and (shared := model.moe_shared_expert_intermediate_size):
+        widths["moe_shared_expert_intermediate_size"] = (shared, at.tp)
+    return _misaligned(s, widths, (tokens, at.tp if at.sp else 1))
+
+
+def fp8_expert_shapes_align(s: Settings, at: Layout) -> str | None:
+    """Megatron pads each expert's tokens itself."""
+    if s.fp8.recipe is None or s.hardware.is_cpu or not s.model.num_experts:
+        return None
+    return _misaligned(s, {"moe_ffn_hidden_size": (s.model.expert_ffn, at.etp)})
+
+
+def _misaligned(
+    s: Settings, widths: dict[str, tuple[int, int]], tokens: tuple[int, int] | None = None
+) -> str | None:
+    """Each size comes with the number of ranks that split it."""
+    rows, columns = (32, 32) if s.fp8.recipe in _BLOCK_RECIPES else (8, 16)
+    shapes = [("tokens of a micro-batch", *tokens, rows)] if tokens else []
+    shapes += [(name, size, parts, columns) for name, (size, parts) in widths.items()]
+    misfits = [
+        f"{name} on a rank ({size}/{parts}) to be a multiple of {multiple}"
+        for name, size, parts, multiple in shapes
+        if size % parts == 0 and size // parts % multiple
+    ]
+    return f"fp8={s.fp8.label} needs {' and '.join(misfits)}" if misfits else None
+
+
+def te_needs_gpu(s: Settings) -> str | None:
+    if s.impl == "te" and s.hardware.is_cpu:
+        return "impl=te needs a GPU: Transformer Engine (TE) has no CPU kernels; use impl=local"
+    return None
+
+
+def fp8_needs_te(s: Settings) -> str | None:
+    if s.fp8.recipe and s.impl == "local" and not s.hardware.is_cpu:
+        return (
+            f"fp8={s.fp8.label} needs Transformer Engine (impl=te); "
+            "with impl=local Megatron would silently train without FP8"
+        )
+    return None
+
+
+def recipe_is_emulated(s: Settings) -> str | None:
+    if s.emulates_fp8 and s.fp8.recipe not in _EMULATED_RECIPES:
+        return f"fp8={s.fp8.label} needs a GPU; a CPU emulates only hybrid, e4m3 and current"
+    return None
+
+
+def gpu_has_recipe(s: Settings) -> str | None:
+    capability = s.hardware.compute_capability
+    if s.fp8.recipe is None or capability is None or s.hardware.is_cpu:
+        return None
+    lowest, too_high = _CAPABILITIES[s.fp8.recipe]
+    if lowest <= capability < too_high:
+        return None
+    needed = f"{lowest} or more" if too_high == math.inf else f"{lowest} to below {too_high}"
+    return (
+        f"fp8={s.fp8.label} needs compute capability {needed}; {s.hardware.name} has {capability}"
+    )
+
+
+def gpu_has_bf16(s: Settings) -> str | None:
+    capability = s.hardware.compute_capability
+    if s.dtype == "bf16" and not s.hardware.is_cpu and capability is not None and capability < 8:
+        return f"bf16 needs compute capability 8.0 or more; {s.hardware.name} has {capability}"
+    return None
