@@ -26,7 +26,13 @@ def warn(text: str) -> None:
 
 
 def print_json(content: object) -> None:
-    print(json.dumps(content, indent=2))
+    """The standard encoder indents in Python, which takes seconds for a large plan."""
+    from pydantic_core import PydanticSerializationError, to_json
+
+    try:
+        print(to_json(content, indent=2).decode("ascii"))
+    except (PydanticSerializationError, UnicodeError):  # these need its escapes
+        print(json.dumps(content, indent=2))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -96,7 +96,7 @@ def layout_flags(settings: Settings, at: Layout) -> Flags:
     if model.num_experts:
         flags[AXIS_FLAGS["etp"]] = at.etp  # Megatron would take tp
     if at.recompute == "full":
-        flags |= {flag: args.get(flag) or value for flag, value in _FULL_RECOMPUTE.items()}
+        flags |= {flag: str(args.get(flag) or value) for flag, value in _FULL_RECOMPUTE.items()}
     if _PADDING not in args and settings.shares_start:
         # Megatron pads to a multiple of this x tp, which is then the same for every tp.
         flags[_PADDING] = model.vocab_multiple // at.tp

@@ -1,6 +1,5 @@
 """Names for people: the layout and precision, then whatever else varies in the sweep."""
 
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,14 +56,20 @@ def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 def named(runs: Sequence[Run], taken: Iterable[Run] = ()) -> list[Run]:
     """`runs`, with names that differ from each other's and from those of `taken`."""
     taken = list(taken)
-    twins: dict[str, list[dict[str, Any]]] = {}
-    for run in (*taken, *runs):
-        twins.setdefault(_stem(run), []).append(_details(run))
-    telling = {stem: varying_keys(details) for stem, details in twins.items()}
-    names = [_name(run, telling[_stem(run)]) for run in runs]
+    stems = [_stem(run) for run in (*taken, *runs)]
+    twins: dict[str, list[Run]] = {}
+    for stem, run in zip(stems, (*taken, *runs), strict=True):
+        twins.setdefault(stem, []).append(run)
+    telling = {
+        stem: varying_keys(list(map(_details, own))) for stem, own in twins.items() if len(own) > 1
+    }
+    names = [
+        _name(stem, run, telling[stem]) if stem in telling else stem
+        for stem, run in zip(stems[len(taken) :], runs, strict=True)
+    ]
     uses = Counter([*names, *(run.name for run in taken)])
     return [
-        dataclasses.replace(run, name=name if uses[name] == 1 else f"{name}_{run.id[:6]}")
+        run.updated(name=name if uses[name] == 1 else f"{name}_{run.id[:6]}")
         for run, name in zip(runs, names, strict=True)
     ]
 
@@ -79,14 +84,19 @@ def _details(run: Run) -> dict[str, Any]:
     return {"hardware": run.hardware, **run.settings}
 
 
-def _name(run: Run, keys: list[str]) -> str:
+def _name(stem: str, run: Run, keys: list[str]) -> str:
     details = _details(run)
     parts = [
-        f"{key.rpartition('.')[2]}-{_short(details[key])}"
+        key.rpartition(".")[2]
+        + ("" if _is_switch(key, details[key]) else f"-{_short(details[key])}")
         for key in keys
         if details.get(key) is not None
     ]
-    return _safe("_".join([_stem(run), *parts]))
+    return _safe("_".join([stem, *parts]))
+
+
+def _is_switch(key: str, value: object) -> bool:
+    return value is True and key.startswith("parallel.")
 
 
 def _short(value: object) -> str:

@@ -219,6 +219,8 @@ def _refuse_shared_saves(runs: list[Run]) -> None:
 
 
 def _placed_run(run: Run, folder: SweepFolder) -> Run:
+    if run.start is None and "--mock-data" in run.argv and "--save-interval" not in run.argv:
+        return run
     home = folder.home(run)
     paths = {
         "--pretrained-checkpoint": run.start and folder.start_checkpoint(run.start),
@@ -234,7 +236,7 @@ def _placed_run(run: Run, folder: SweepFolder) -> Run:
         if path and flag not in run.argv
         for w in (flag, str(path))
     ]
-    return dataclasses.replace(run, argv=[*run.argv, *extra])
+    return run.updated(argv=[*run.argv, *extra])
 
 
 def _placed_start(job: Job, folder: SweepFolder) -> Job:

@@ -3,13 +3,17 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from megasweep.sweeps.layout import Layout
 
 
 def digest(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+    return digest_of_json(json.dumps(facts, sort_keys=True))
+
+
+def digest_of_json(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,12 @@ class Job:
     secret_env: list[str]  # names only; the values travel in the inherited environment
     checkout: str | None
     image: str | None = None
+
+    def updated(self, **changes: Any) -> Self:
+        """`dataclasses.replace`, ten times as fast."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
 
     def flag(self, name: str) -> str | None:
         """The value that follows `name` in the arguments."""

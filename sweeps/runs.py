@@ -1,6 +1,9 @@
 """Turn a valid point into a run, with an id that stands for whatever decides its result."""
 
+import functools
 import itertools
+import json
+from collections.abc import Hashable
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -12,7 +15,7 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.layout import MESH_AXES, Layout, config_key
 from megasweep.sweeps.megatron_args import Flags, layout_flags, setting_flags, start_flags, to_argv
 from megasweep.sweeps.model import Model
-from megasweep.sweeps.records import Job, Run, digest
+from megasweep.sweeps.records import Job, Run, digest, digest_of_json
 from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.trainer import Trainer, find_trainer
 
@@ -30,6 +33,17 @@ def _trainer(settings: Settings) -> Trainer:
 
 def _spelled(flags: Flags) -> dict[str, list[str]]:
     return {name: to_argv({name: value}) for name, value in flags.items()}
+
+
+def _member(name: str, words: list[str]) -> str:
+    """A flag as it stands in the JSON that `digest` hashes."""
+    return json.dumps({name: words})[1:-1]
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _layout_flag(name: str, value: Hashable) -> tuple[list[str], str]:
+    words = to_argv({name: value})
+    return words, _member(name, words)
 
 
 def _machine(settings: Settings) -> tuple[str, str]:
@@ -62,9 +76,11 @@ class RunMaker:
         data = settings.data.path and read_blend(settings.data.path).fingerprint
         start_id = start.id if start else None
         self._settings = settings
-        self._spelled = _spelled(setting_flags(settings))
-        self._argv = list(itertools.chain(*self._spelled.values()))
-        self._identity = (*_machine(settings), environment.public, emulated, data, start_id)
+        spelled = _spelled(setting_flags(settings))
+        self._argv = list(itertools.chain(*spelled.values()))
+        self._members = sorted(itertools.starmap(_member, spelled.items()))
+        identity = (*_machine(settings), environment.public, emulated, data, start_id)
+        self._identity = json.dumps(identity, sort_keys=True)[1:]
         self._flat = _flat_settings(settings, environment)
         self._warnings = rules.setting_warnings(settings)
         self._shared: dict[str, Any] = {
@@ -87,11 +103,13 @@ class RunMaker:
 
     def make(self, layout: Layout) -> Run:
         """The run, still without its name and its paths in the sweep folder."""
-        own = _spelled(layout_flags(self._settings, layout))
+        flags = layout_flags(self._settings, layout)
+        words, members = zip(*itertools.starmap(_layout_flag, flags.items()), strict=True)
+        all_flags = ", ".join(sorted([*self._members, *members]))
         chosen = {key: layout[n] for n, key, default in _SETTING_AXES if layout[n] != default}
         return Run(
-            id=digest(self._spelled | own, layout.gpus, *self._identity),
-            argv=[*self._argv, *itertools.chain(*own.values())],
+            id=digest_of_json(f"[{{{all_flags}}}, {layout.gpus}, {self._identity}"),
+            argv=[*self._argv, *itertools.chain(*words)],
             settings=self._flat | chosen,
             warnings=self._warnings + rules.layout_warnings(self._settings, layout),
             **self._shared,

@@ -29,6 +29,7 @@ def install() -> None:
     _report_one_device()
     _run_streams_in_order()
     _share_the_cpu_generator()
+    _list_all_to_all_splits()
     # gloo's threads spin on locks whose holders they have just preempted. This policy stops that.
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -116,3 +117,19 @@ def _share_the_cpu_generator() -> None:
     torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = get_state
     torch.cuda.set_rng_state = random._set_cuda_rng_state = set_state
     torch.cuda.manual_seed = torch.default_generator.manual_seed
+
+
+def _list_all_to_all_splits() -> None:
+    """Megatron turns the experts' token counts into numbers only as it copies them off a GPU."""
+    import torch
+
+    exchange = torch.distributed.all_to_all_single
+
+    @functools.wraps(exchange)
+    def with_lists(*args: Any, **kwargs: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if isinstance(kwargs.get(name), torch.Tensor):
+                kwargs[name] = kwargs[name].tolist()
+        return exchange(*args, **kwargs)
+
+    torch.distributed.all_to_all_single = with_lists

@@ -8,7 +8,8 @@ import torch
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.enums import ModelType
-from megatron.core.utils import get_attr_wrapped_model
+from megatron.core.parallel_state import get_context_parallel_group
+from megatron.core.utils import get_attr_wrapped_model, get_batch_on_this_cp_rank
 from megatron.training import get_args, get_tokenizer, pretrain
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
@@ -54,12 +55,21 @@ def masked_loss(mask: torch.Tensor, token_losses: torch.Tensor) -> Loss:
     return total, tokens, {"lm loss": torch.stack([total.detach(), tokens.float()])}
 
 
+def own_batch(batches: Iterator[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """The next batch, or under context parallelism this rank's part of each sequence."""
+    batch = {name: value.cuda(non_blocking=True) for name, value in next(batches).items()}
+    part: dict[str, torch.Tensor] = get_batch_on_this_cp_rank(
+        batch, is_hybrid_cp=False, cp_group=get_context_parallel_group()
+    )
+    return part
+
+
 def forward_step(
     batches: Iterator[dict[str, torch.Tensor]], model: torch.nn.Module
 ) -> tuple[torch.Tensor, Callable[[torch.Tensor], Loss]]:
     batch = {}
     if is_first_or_last_pipeline_stage(get_attr_wrapped_model(model, "vp_stage")):
-        batch = {name: value.cuda(non_blocking=True) for name, value in next(batches).items()}
+        batch = own_batch(batches)
     output = model(
         batch.get("tokens"),
         batch.get("position_ids"),
