@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ from megasweep.analysis.sources import Sources
 from megasweep.analysis.sweep_runs import SweepRuns
 from megasweep.analysis.timing import Floats, column
 from megasweep.sweeps.errors import UsageError
-from megasweep.sweeps.records import Rejected
+from megasweep.sweeps.records import Rejected, Run
 
 _NO_TRAINING = "it has no arguments, step lines or failure of Megatron, NeMo or torchtitan"
 _MOST_REASONS = 5
@@ -39,6 +39,7 @@ class Results:
     memory: pd.DataFrame
     timers: pd.DataFrame
     skipped: pd.DataFrame
+    planned: dict[str, Run] = field(default_factory=dict, repr=False)  # a sweep's, by run_id
 
 
 def load(
@@ -77,7 +78,15 @@ def load(
         rejected=list(dict.fromkeys(p for m in sources.manifests.values() for p in m.rejected)),
         **{kind: _records(runs, kind) for kind in RECORD_COLUMNS},
         skipped=_frame(skipped, {"source": "object", "reason": "object"}),
+        planned=_planned(sources, runs),
     )
+
+
+def _planned(sources: Sources, runs: list[LoadedRun]) -> dict[str, Run]:
+    manifests = sources.manifests.items()
+    known = {(str(folder.root), run.id): run for folder, plan in manifests for run in plan.runs}
+    keys = {run.row["run_id"]: (run.row.get("origin", ""), run.row.get("id", "")) for run in runs}
+    return {run_id: known[key] for run_id, key in keys.items() if key in known}
 
 
 def _runs(sources: Sources, progress: bool) -> Iterator[LoadedRun]:

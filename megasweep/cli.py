@@ -11,6 +11,7 @@ from megasweep.sweeps.errors import UsageError, choices
 _COMMANDS = {
     "demo": "Run a small real sweep on this machine's CPU, and write its report",
     "plan": "List a sweep's runs, and its rejected points with their reasons",
+    "explain": "Show one layout's mesh, the shards of its tensors, and its random seeds",
     "run": "Run a sweep, or what is left of it, here or on Slurm",
     "status": "Show where each run of a sweep stands",
     "wait": "Wait for a sweep, then show its results",

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from megasweep.sweeps.fields import AboveZero, Count, Number, Positive, strict
+from megasweep.sweeps.sharding.parameters import count_parameters
 
 _MOST_LAYERS = 10_000
 _DEFAULT_TOPK = 2
@@ -110,6 +111,4 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        width = self.hidden_size
-        layer = 4 * width * width + (2 + self.swiglu) * width * self.ffn + 9 * width + self.ffn
-        return self.num_layers * layer + (self.vocab_size + self.positions + 2) * width
+        return count_parameters(self)

@@ -12,6 +12,7 @@ from megasweep.analysis.compared_run import STOPPED_FROM_OUTSIDE
 from megasweep.analysis.comparison import grouped
 from megasweep.analysis.findings import Findings
 from megasweep.analysis.formats import count, number, percent, plain, signed_percent
+from megasweep.analysis.report.explanations import MOST_EXPLAINED, explained, runs_to_explain
 from megasweep.analysis.report.history_figure import MOST_HISTORIES, history_figure
 from megasweep.analysis.report.loss_figures import MOST_LONE_CURVES, lone_curves
 from megasweep.analysis.report.sections import sections_for
@@ -42,6 +43,7 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
     failed = sorted(unfinished, key=lambda run: run.row["status"] in STOPPED_FROM_OUTSIDE)
     alone = (group.runs[0] for group in findings.groups if len(group.runs) == 1 < len(runs))
     loners = [run for run in alone if not run.losses.empty]
+    explainable = runs_to_explain(findings)
     page = environment.get_template("page.html.j2").render(
         title=title,
         version=__version__,
@@ -58,6 +60,8 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         peaks=sorted({(r["hardware"] or "", r["peak_tflops"]) for r in rows if r["mfu"]}),
         sections=sections_for(findings),
         scaling_figure=scaling_figure(findings.scaling),
+        explainable=explainable,
+        explanations=[explained(run, findings) for run in explainable[:MOST_EXPLAINED]],
         loners=loners,
         most_lone_curves=MOST_LONE_CURVES,
         lone_curves=lone_curves(loners),

@@ -1,0 +1,38 @@
+"""The layout of each model's fastest run, explained."""
+
+from dataclasses import dataclass
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.comparison import grouped
+from megasweep.analysis.findings import Findings
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.sharding.explanation import explain
+from megasweep.sweeps.sharding.sections import Section, headline, sections_of
+
+MOST_EXPLAINED = 5  # each adds some 15 kB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explained:
+    run: ComparedRun
+    headline: str
+    sections: list[Section]
+
+
+def runs_to_explain(findings: Findings) -> list[ComparedRun]:
+    """Of each model, the fastest on the most GPUs, or its only run. A plain log has no plan."""
+    planned = (run for run in findings.runs if run.row["run_id"] in findings.results.planned)
+    chosen = []
+    for runs in grouped(planned, lambda run: run.row["model"]).values():
+        ranked = [run for run in runs if run in findings.standings]
+        chosen += ranked[:1] if len(runs) > 1 else runs
+    return chosen
+
+
+def explained(run: ComparedRun, findings: Findings) -> Explained:
+    try:
+        explanation = explain(findings.results.planned[run.row["run_id"]])
+    except UsageError as error:  # the rest of the report is still wanted
+        why = Section("It cannot be explained", [str(error)])
+        return Explained(run=run, headline=run.name, sections=[why])
+    return Explained(run=run, headline=headline(explanation), sections=sections_of(explanation))

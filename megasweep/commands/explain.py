@@ -1,0 +1,60 @@
+"""`megasweep explain`."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import yaml
+
+from megasweep.commands.one_run import Chosen, choose_run, key_of, one_run_parser
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.sharding.explanation import Explanation, explain
+from megasweep.sweeps.sharding.sections import Table, headline, sections_of
+from megasweep.terminal import print_json, print_table, say
+
+
+def main(arguments: list[str]) -> int:
+    parser = one_run_parser(
+        "explain",
+        "Show one layout: where its ranks are, how each tensor is split over them, which "
+        "collectives follow, and the random seeds. +sharding.AXIS=MESH_AXIS adds a rule to the "
+        "explanation, after a folder too. Nothing is launched or written.",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with every rank and group")
+    args = parser.parse_intermixed_args(arguments)
+    chosen = choose_run(args, after_folder="sharding")
+    explanation = explain(chosen.run, _added_rules(chosen))
+    if args.json:
+        print_json(dataclasses.asdict(explanation))
+    else:
+        _print(explanation)
+    return 0
+
+
+def _added_rules(chosen: Chosen) -> Mapping[str, object]:
+    if chosen.plan:
+        settings, _ = chosen.plan.points[chosen.run.id]
+        return settings.sharding
+    rules: dict[str, object] = {}
+    for override in chosen.overrides:
+        axis = ".".join(key_of(override)[1:])
+        try:
+            value = yaml.safe_load(override.partition("=")[2])
+        except yaml.YAMLError:
+            axis = ""
+        if not axis:
+            raise UsageError(f"{override!r} is not a rule. Write one as +sharding.embed=[dp,cp].")
+        rules[axis] = value
+    return rules
+
+
+def _print(explanation: Explanation) -> None:
+    say(f"{headline(explanation)}.")
+    for section in sections_of(explanation):
+        say(f"\n== {section.title} ==")
+        for number, item in enumerate(section.content):
+            if number and Table in (type(item), type(section.content[number - 1])):
+                say("")
+            if isinstance(item, Table):
+                print_table(item.columns, item.rows)
+            else:
+                say(item)

@@ -1,0 +1,105 @@
+"""All that decides which weights a model has: its config, and a few of Megatron's flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from megasweep.sweeps.errors import UsageError
+
+if TYPE_CHECKING:  # Model counts its parameters with this package
+    from megasweep.sweeps.model import Model
+
+_VOCAB_DIVISOR = 128
+_NOT_COVERED = {
+    "mtp_num_layers": "adds multi-token prediction layers",
+    "hybrid_layer_pattern": "adds Mamba or other layers",
+    "hybrid_override_pattern": "adds Mamba or other layers",
+    "spec": "replaces the layers",
+    "yaml_cfg": "replaces the model's settings",
+    "heterogeneous_layers_config_path": "gives each layer its own sizes",
+    "heterogeneous_layers_config_encoded_json": "gives each layer its own sizes",
+    "experimental_attention_variant": "replaces the attention",
+    "softmax_type": "may add a weight to the attention",
+    "moe_latent_size": "adds projections around the experts",
+    "mla_down_proj_fusion": "joins the two down projections",
+    "tokenizer_type": "may bring a vocabulary of another size",
+    "use_megatron_fsdp": "splits the weights over dp",
+    "use_torch_fsdp2": "splits the weights over dp",
+    "tensor_parallel_num_weight_shards": "splits the weights further",
+    "expert_tensor_parallel_num_weight_shards": "splits the experts' weights further",
+    "num_distributed_optimizer_instances": "sums the gradients in two stages",
+    "moe_token_dispatcher_type": "moves tokens with kernels of its own",
+    "cp_comm_type": "exchanges attention's inputs in another way",
+    "hybrid_context_parallel": "varies cp from one batch to the next",
+}
+_COVERED_VALUES = ("vanilla", "NullTokenizer", "alltoall", "allgather", "p2p", "all_gather")
+
+
+class LatentAttention(NamedTuple):
+    """By Megatron's names, with its defaults."""
+
+    q_lora_rank: int = 0
+    kv_lora_rank: int = 32
+    qk_head_dim: int = 128
+    qk_pos_emb_head_dim: int = 64
+    v_head_dim: int = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    model: "Model"
+    uses_te: bool = True
+    vocab: int  # with its padding
+    latent_attention: LatentAttention | None = None
+    gated_mlp: bool
+    gated_attention: bool = False
+    gated_shared_expert: bool = False
+    has_qk_norm: bool
+    gathers_tokens: bool = False  # the allgather dispatcher, and not alltoall
+
+
+def architecture_of(
+    model: "Model", args: Mapping[str, Any], *, uses_te: bool = True, vocab: int | None = None
+) -> Architecture:
+    """`args` is megatron.args. Without `vocab` the vocabulary is not padded."""
+    latent = None
+    if args.get("multi_latent_attention"):
+        given = (name for name in LatentAttention._fields if args.get(name))
+        latent = LatentAttention(**{name: _size(args, name) for name in given})
+    return Architecture(
+        model=model,
+        uses_te=uses_te,
+        vocab=vocab or model.vocab_size,
+        latent_attention=latent,
+        gated_mlp=model.swiglu or bool(args.get("quick_geglu")),
+        gated_attention=bool(args.get("attention_output_gate")),
+        gated_shared_expert=bool(args.get("moe_shared_expert_gate")),
+        has_qk_norm=bool(model.qk_layernorm) and not args.get("qk_l2_norm"),
+        gathers_tokens=args.get("moe_token_dispatcher_type") == "allgather",
+    )
+
+
+def padded_vocab(model: "Model", args: Mapping[str, Any], tp: int, *, shares_start: bool) -> int:
+    """Runs that share a starting checkpoint pad alike, whatever their tp."""
+    if args.get("padded_vocab_size"):
+        return _size(args, "padded_vocab_size")
+    multiple = model.vocab_multiple if shares_start else _VOCAB_DIVISOR * tp
+    if args.get("make_vocab_size_divisible_by"):
+        multiple = _size(args, "make_vocab_size_divisible_by") * tp
+    return -(-model.vocab_size // multiple) * multiple
+
+
+def not_covered(args: Mapping[str, Any]) -> list[str]:
+    """A sentence for each flag whose effect the map leaves out."""
+    return [
+        f"--{name.replace('_', '-')} {effect}, which the map and its counts leave out."
+        for name, effect in _NOT_COVERED.items()
+        if args.get(name) and args[name] not in _COVERED_VALUES
+    ]
+
+
+def _size(args: Mapping[str, Any], name: str) -> int:
+    text = str(args[name])
+    if not text.isdecimal() or not int(text):
+        raise UsageError(f"megatron.args.{name} is {text!r}. It should be a positive integer.")
+    return int(text)
