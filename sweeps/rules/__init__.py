@@ -45,7 +45,7 @@ LAYOUT_RULES: dict[str, tuple[LayoutRule, ...]] = {
         experts.expert_grid_divides_gpus,
         precision.fp8_expert_shapes_align,
     ),
-    "recompute": (),
+    "recompute": (communication.distributed_activations_are_recomputed,),
     "distributed_optimizer": (
         communication.distributed_optimizer_is_not_sgd,
         communication.gathered_fp8_weights_are_sharded,

@@ -1,7 +1,14 @@
-"""Rules for the distributed optimizer, and for hiding communication behind compute."""
+"""Rules for sharding the optimizer and saved activations, and for overlapping communication."""
 
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.settings import Settings
+
+
+def distributed_activations_are_recomputed(s: Settings, at: Layout) -> str | None:
+    is_possible = at.tp > 1 and not at.sp and at.recompute == "full"
+    if s.megatron.args.get("distribute_saved_activations") and not is_possible:
+        return "distribute_saved_activations needs tp > 1, no sp and parallel.recompute=full"
+    return None
 
 
 def distributed_optimizer_is_not_sgd(s: Settings, at: Layout) -> str | None:
