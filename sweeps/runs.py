@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -25,6 +26,8 @@ _SETTING_AXES = [
     if axis not in MESH_AXES
 ]
 _MODEL = TypeAdapter(Model)
+# A start has the default attention backend, with which Megatron refuses a 0 in these.
+_BACKEND_SWITCH = re.compile(r"NVTE_(FLASH|FUSED|UNFUSED)_ATTN")
 
 
 def _trainer(settings: Settings) -> Trainer:
@@ -61,7 +64,7 @@ def start_job(settings: Settings, environment: Environment) -> Job:
         gpus=layout.gpus,
         device=settings.hardware.device,
         argv=to_argv(flags),
-        env=environment.public,
+        env={k: v for k, v in environment.public.items() if not _BACKEND_SWITCH.fullmatch(k)},
         secret_env=sorted(environment.secret),
         checkout=_trainer(settings).checkout,
         image=_trainer(settings).image,

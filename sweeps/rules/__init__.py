@@ -3,7 +3,15 @@
 from collections.abc import Callable
 
 from megasweep.sweeps.layout import Layout
-from megasweep.sweeps.rules import communication, experts, mesh, pipeline, precision, training
+from megasweep.sweeps.rules import (
+    attention,
+    communication,
+    experts,
+    mesh,
+    pipeline,
+    precision,
+    training,
+)
 from megasweep.sweeps.settings import Settings
 
 LayoutRule = Callable[[Settings, Layout], str | None]
@@ -53,7 +61,7 @@ LAYOUT_RULES: dict[str, tuple[LayoutRule, ...]] = {
     "overlap_grad_reduce": (),
     "overlap_param_gather": (communication.param_gather_follows_grad_reduce,),
     "tp_comm_overlap": (communication.tp_overlap_needs_sp, communication.tp_overlap_needs_te),
-    "attention_backend": (),
+    "attention_backend": (attention.backend_can_run,),
 }
 SETTING_RULES: tuple[SettingRule, ...] = (
     training.heads_divide_hidden,
@@ -75,7 +83,7 @@ SETTING_RULES: tuple[SettingRule, ...] = (
     precision.gpu_has_bf16,
 )
 # These let the point run.
-LAYOUT_WARNINGS: tuple[LayoutRule, ...] = ()
+LAYOUT_WARNINGS: tuple[LayoutRule, ...] = (attention.falls_back_to_unfused,)
 SETTING_WARNINGS: tuple[SettingRule, ...] = ()
 
 

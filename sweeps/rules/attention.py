@@ -1,0 +1,224 @@
+"""Which of Transformer Engine's attention backends can run a model's causal self-attention.
+
+The installed flash-attn and cuDNN are unknown here. So an obstacle is what stops a backend with
+any of them, and a doubt is what stops cuDNN's in the versions that TE has a table for.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.settings import Settings
+
+__all__ = ["backend_can_run", "falls_back_to_unfused"]
+
+_SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
+_LARGEST_HEAD = 256
+
+
+class _Attention(NamedTuple):
+    """All that the rules read from the settings. Points that agree on it share their answers."""
+
+    uses_te: bool
+    switches: tuple[tuple[str, str], ...]  # the backends that `env` turns on or off
+    capability: float
+    dtype: str
+    head_size: int | None  # None for latent attention, whose queries and values differ in size
+    dropout: float
+    has_window: bool
+    softmax: str
+    needs_max_logit: bool
+    deterministic: bool
+    fp8_recipe: str | None  # where attention itself is in FP8
+    emulates_fp8: bool
+    cp_kinds: tuple[str, ...]
+
+
+class _Answer(NamedTuple):
+    reason: str | None = None
+    warning: str | None = None
+
+
+def backend_can_run(s: Settings, at: Layout) -> str | None:
+    """A forced backend has to be usable, and by default at least one."""
+    return _answer(_attention_of(s), at.attention_backend, at.cp).reason
+
+
+def falls_back_to_unfused(s: Settings, at: Layout) -> str | None:
+    """A warning: the fast backends are unlikely to run. Without unfused, nothing then does."""
+    return _answer(_attention_of(s), at.attention_backend, at.cp).warning
+
+
+_latest: tuple[Settings, _Attention] | None = None
+
+
+def _attention_of(s: Settings) -> _Attention:
+    """A point's layouts are asked about one after another, and settings cannot be hashed."""
+    global _latest
+    if _latest is None or _latest[0] is not s:
+        _latest = s, _read(s)
+    return _latest[1]
+
+
+def _read(s: Settings) -> _Attention:
+    args = s.megatron.args
+    env = {name: str(value) for name, value in s.env.items() if value is not None}
+    kinds = args.get("cp_comm_type") or "p2p"
+    # Megatron does not pass the switch on to the blockwise recipe.
+    in_fp8 = args.get("fp8_dot_product_attention") and s.fp8.recipe != "blockwise"
+    return _Attention(
+        uses_te=s.impl == "te",
+        switches=tuple((backend, env[name]) for backend, name in _SWITCHES.items() if name in env),
+        capability=s.hardware.compute_capability or 0,
+        dtype=s.dtype,
+        head_size=None if args.get("multi_latent_attention") else s.model.head_size,
+        dropout=s.train.attention_dropout,
+        has_window=_has_window(args),
+        softmax=str(args.get("softmax_type") or "vanilla"),
+        needs_max_logit=bool(args.get("qk_clip") or args.get("log_max_attention_logit")),
+        deterministic=bool(args.get("deterministic_mode"))
+        or env.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0",
+        fp8_recipe=s.fp8.recipe if in_fp8 else None,
+        emulates_fp8=env.get("NVTE_UnfusedDPA_Emulate_FP8") == "1",
+        cp_kinds=tuple(dict.fromkeys(map(str, kinds if isinstance(kinds, list) else [kinds]))),
+    )
+
+
+def _has_window(args: Mapping[str, object]) -> bool:
+    """A left bound of -1 is none. Every n-th layer attends fully, with a skip frequency of n."""
+    left = str(args.get("window_size") or -1).strip("([ ").partition(",")[0].strip()
+    return left != "-1" and args.get("window_attn_skip_freq") != 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _answer(it: _Attention, backend: str, cp: int) -> _Answer:
+    if not it.uses_te and backend in ("flash", "fused"):
+        return _Answer(
+            f"attention_backend={backend} needs impl=te; with impl=local Megatron would ignore it"
+        )
+    if conflict := _conflict_with_env(it, backend):
+        return _Answer(conflict)
+    if not it.uses_te or not it.capability:  # impl=te on a CPU has a rule of its own
+        return _Answer()
+    if cp > 1 and it.has_window and all(kind.endswith("p2p") for kind in it.cp_kinds):
+        return _Answer(  # TE asserts this once it has chosen a backend, whichever that is
+            f"a sliding window at cp={cp} needs megatron.args.cp_comm_type=a2a or all_gather, "
+            f"not {it.cp_kinds[0]}"
+        )
+    obstacles = {
+        "flash": " and ".join(_flash_obstacles(it)),
+        "fused": " and ".join(_fused_obstacles(it, cp)),
+        "unfused": " and ".join(_unfused_obstacles(it, cp)),
+    }
+    doubt = " and ".join(_fused_doubts(it))
+    if backend == "default":
+        return _answer_for_any(obstacles, doubt)
+    if obstacles[backend]:
+        others = [name for name, obstacle in obstacles.items() if not obstacle]
+        advice = f"; {' or '.join(others)} may" if others else ""
+        return _Answer(f"attention_backend={backend} cannot run {obstacles[backend]}{advice}")
+    if backend == "fused" and doubt:
+        return _Answer(warning=f"attention_backend=fused is unlikely to run {doubt}")
+    return _Answer()
+
+
+def _answer_for_any(obstacles: Mapping[str, str], doubt: str) -> _Answer:
+    flash, fused, unfused = obstacles.values()
+    if not flash or not (fused or doubt):
+        return _Answer()
+    why = f"flash cannot run {flash}; fused " + (
+        f"cannot run {fused}" if fused else f"is unlikely to run {doubt}"
+    )
+    if flash == fused:
+        why = f"flash and fused cannot run {flash}"
+    if not unfused:
+        return _Answer(warning=f"attention is likely to fall back to slow, unfused kernels: {why}")
+    why += f"; unfused cannot run {unfused}"
+    if fused:
+        return _Answer(f"no attention backend can run: {why}")
+    return _Answer(warning=f"it is likely that no attention backend can run: {why}")
+
+
+def _conflict_with_env(it: _Attention, backend: str) -> str | None:
+    """Megatron sets the three variables itself, and asserts that none had another value."""
+    for switched, value in it.switches:
+        expected = "1" if backend in ("default", switched) else "0"
+        if value != expected:
+            return (
+                f"env.{_SWITCHES[switched]}={value}, but Megatron requires {expected} with "
+                f"attention_backend={backend}; leave it out, and use parallel.attention_backend"
+            )
+    return None
+
+
+def _obstacles_to_both(it: _Attention) -> Iterator[str]:
+    if it.dtype == "fp32":
+        yield "in fp32"
+    if it.capability < 8:
+        yield f"at compute capability {it.capability} (below 8.0)"
+    if it.head_size and it.head_size % 8:
+        yield f"a head size of {it.head_size} ({it.head_size} % 8 = {it.head_size % 8})"
+    elif it.head_size and it.head_size > _LARGEST_HEAD:
+        yield f"a head size of {it.head_size} (above {_LARGEST_HEAD})"
+
+
+def _flash_obstacles(it: _Attention) -> Iterator[str]:
+    yield from _obstacles_to_both(it)
+    # Version 2 takes such heads on four kinds of GPU. Later ones need 9.0, and have no dropout.
+    is_large = it.head_size and 192 < it.head_size <= _LARGEST_HEAD
+    if is_large and it.capability not in (8, 9, 10, 12) and (it.capability < 9 or it.dropout):
+        yield f"a head size of {it.head_size} (above 192) at compute capability {it.capability}"
+    if it.softmax != "vanilla":
+        yield f"softmax_type={it.softmax}"
+    if it.needs_max_logit:
+        yield "with qk_clip or log_max_attention_logit"
+    if it.fp8_recipe:
+        yield "FP8 attention in training"
+
+
+def _fused_obstacles(it: _Attention, cp: int) -> Iterator[str]:
+    yield from _obstacles_to_both(it)
+    if it.has_window and it.dropout:
+        yield f"a sliding window with attention_dropout={it.dropout:g}"
+    if it.deterministic and it.capability < 9:
+        yield f"deterministically at compute capability {it.capability} (below 9.0)"
+    if it.softmax != "vanilla" and it.deterministic:
+        yield f"softmax_type={it.softmax} deterministically"
+    if it.softmax != "vanilla" and cp > 1 and it.cp_kinds != ("a2a",):
+        yield f"softmax_type={it.softmax} at cp={cp} without cp_comm_type=a2a"
+    if it.fp8_recipe:
+        yield from _fused_fp8_obstacles(it)
+
+
+def _fused_fp8_obstacles(it: _Attention) -> Iterator[str]:
+    is_plain = it.fp8_recipe == "delayed" and not it.has_window and it.softmax == "vanilla"
+    if it.fp8_recipe == "nvfp4":
+        yield "FP8 attention with the nvfp4 recipe"
+    elif it.capability < (least := 9.0 if is_plain else 10.0) or it.capability == 12:
+        yield (
+            f"this FP8 attention at compute capability {it.capability} "
+            f"(it needs {least} or more, and not 12.0)"
+        )
+    if it.needs_max_logit:
+        yield "FP8 attention with qk_clip or log_max_attention_logit"
+
+
+def _fused_doubts(it: _Attention) -> Iterator[str]:
+    size, on_gpu = it.head_size or 128, f"at compute capability {it.capability}"
+    has_kernel_for_256 = 10 <= it.capability < 11 and not it.dropout and it.softmax == "vanilla"
+    if it.fp8_recipe:
+        if size % 16 or size > 128 or (it.capability < 10 and size != 128):
+            yield f"FP8 attention with a head size of {size} {on_gpu}"
+    elif size > 128 and it.capability != 9 and not (size == 256 and has_kernel_for_256):
+        yield f"a head size of {size} (above 128) {on_gpu}"
+    if it.deterministic and (it.capability == 12 or (it.capability >= 10 and it.dropout)):
+        yield f"deterministically{' with dropout' if it.dropout else ''} {on_gpu}"
+
+
+def _unfused_obstacles(it: _Attention, cp: int) -> Iterator[str]:
+    if cp > 1:
+        yield f"at cp={cp}"
+    is_emulated = it.emulates_fp8 and it.softmax == "vanilla" and not it.needs_max_logit
+    if it.fp8_recipe and not is_emulated:
+        yield "FP8 attention"
