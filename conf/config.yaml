@@ -23,6 +23,7 @@ image: null # a container image; see launcher.container
 max_points: 100000
 filter: null # keep only the points that meet this, such as tp <= gpus_per_node
 rehearse: false # run a shrunken copy of a GPU sweep on this machine's CPU
+rehearsal_ranks: null # the most ranks in a rehearsal; by default what memory allows, up to 32
 
 parallel: # each takes a value, a list or auto
   dp: null # takes the rest

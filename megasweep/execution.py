@@ -1,6 +1,6 @@
 """Carry out a plan: launch what is missing, here or on Slurm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from megasweep.analysis.formats import count
 from megasweep.conclusion import conclude
@@ -41,8 +41,8 @@ def wait_notice(folder: SweepFolder) -> None:
     say(f"Waiting for another `megasweep run` in {folder.root}")
 
 
-def run_locally(plan: Plan) -> int:
-    """Returns the exit code: 1 unless every run of the plan has completed."""
+def run_locally(plan: Plan, finish: Callable[[SweepFolder, Sequence[Run]], int] = conclude) -> int:
+    """Returns `finish`'s exit code: by default 1 unless every run of the plan has completed."""
     folder = SweepFolder(plan.out)
     # Checked before the lock too, so that a refused sweep leaves no folder.
     if jobs := missing_jobs(folder, plan.manifest, survey(folder, plan.manifest)):
@@ -60,7 +60,7 @@ def run_locally(plan: Plan) -> int:
             freeze_code(folder)
             save_launcher(folder, plan.launcher)
             _run(plan, folder, jobs)
-        return conclude(folder, manifest.runs)
+        return finish(folder, manifest.runs)
 
 
 def _prepare(plan: Plan, jobs: list[Job]) -> tuple[Devices, TrainerCommand]:

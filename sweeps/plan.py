@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -86,6 +86,14 @@ def plan_with(loader: ConfigLoaderImpl, config_name: str, lines: Sequence[str]) 
         for grid in parts:
             for point in grid.points():
                 planner.add(settings_of(point))
+    return planner.finish()
+
+
+def plan_settings(points: Iterable[Settings]) -> Plan:
+    """Plan points that are composed already."""
+    planner = _Planner()
+    for settings in points:
+        planner.add(settings)
     return planner.finish()
 
 

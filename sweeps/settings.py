@@ -254,6 +254,7 @@ class Settings:
     max_points: Positive
     filter: str | None
     rehearse: bool
+    rehearsal_ranks: Size | None
     parallel: Parallel
     model: Model
     train: Train

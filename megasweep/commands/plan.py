@@ -1,9 +1,13 @@
 """`megasweep plan`."""
 
+from typing import Any
+
 from megasweep.analysis.formats import count
 from megasweep.commands.arguments import config_parser
+from megasweep.rehearsing import describe_plan, with_stand_ins
 from megasweep.sweeps.naming import rejected_name
 from megasweep.sweeps.plan import Plan, plan
+from megasweep.sweeps.rehearsal import rehearsal_of
 from megasweep.terminal import print_json, say
 
 
@@ -15,23 +19,28 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with Megatron's arguments")
     args = parser.parse_intermixed_args(arguments)
-    planned = plan(args.overrides, config_dir=args.config_dir, config_name=args.config_name)
+    real = plan(args.overrides, config_dir=args.config_dir, config_name=args.config_name)
+    rehearsal = rehearsal_of(real)
+    planned = rehearsal.plan if rehearsal else real
     if args.json:
-        print_json(
-            {
-                "out": str(planned.out),
-                "runs": [
-                    vars(run) | {"fp8_emulated": bool(run.emulated_recipe)} for run in planned.runs
-                ],
-                "rejected": [vars(point) for point in planned.rejected],
-                "filtered": planned.filtered,
-                "nearest": planned.nearest,
-            }
-        )
+        content = _as_json(planned)
+        print_json(with_stand_ins(content, rehearsal) if rehearsal else content)
     else:
         _print_plan(planned)
-    planned.require_runs()
+        if rehearsal:
+            describe_plan(rehearsal)
+    real.require_runs()
     return 0
+
+
+def _as_json(planned: Plan) -> dict[str, Any]:
+    return {
+        "out": str(planned.out),
+        "runs": [vars(run) | {"fp8_emulated": bool(run.emulated_recipe)} for run in planned.runs],
+        "rejected": [vars(point) for point in planned.rejected],
+        "filtered": planned.filtered,
+        "nearest": planned.nearest,
+    }
 
 
 def _print_plan(planned: Plan) -> None:

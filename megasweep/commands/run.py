@@ -7,12 +7,14 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 
 from megasweep.execution import run_locally
+from megasweep.rehearsing import rehearse
 from megasweep.submission import run_on_slurm
 from megasweep.sweeps.compose import elements, parse
 from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.plan import Plan
+from megasweep.sweeps.rehearsal import rehearsal_of
 
 
 def main(arguments: list[str]) -> int:
@@ -38,6 +40,8 @@ def main(arguments: list[str]) -> int:
         app.multirun(config_name, plans.append, lines, with_log_configuration=False)
     (plan,) = plans
     plan.require_runs()
+    if rehearsal := rehearsal_of(plan):
+        return rehearse(rehearsal)
     return run_on_slurm(plan) if plan.launcher.name == "slurm" else run_locally(plan)
 
 

@@ -167,7 +167,9 @@ def _flash_obstacles(it: _Attention) -> Iterator[str]:
     yield from _obstacles_to_both(it)
     # Version 2 takes such heads on four kinds of GPU. Later ones need 9.0, and have no dropout.
     is_large = it.head_size and 192 < it.head_size <= _LARGEST_HEAD
-    if is_large and it.capability not in (8, 9, 10, 12) and (it.capability < 9 or it.dropout):
+    lacks_window = it.has_window and it.head_size == 256 and 10 <= it.capability < 12
+    needs_version_2 = it.capability < 9 or it.dropout or lacks_window
+    if is_large and needs_version_2 and it.capability not in (8, 9, 10, 12):
         yield f"a head size of {it.head_size} (above 192) at compute capability {it.capability}"
     if it.softmax != "vanilla":
         yield f"softmax_type={it.softmax}"

@@ -12,7 +12,7 @@ from megasweep.cli import main
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import plan
 from megasweep.sweeps.saved_launcher import save_launcher
-from tests.helpers import write
+from tests.helpers import losses, write
 
 NASTY = 'it\'s "$(touch hit)" `touch hit` $HOME\nEND_OF_FILE'
 ONE_GPU = ["hardware=h100", "gpus=1"]
@@ -76,9 +76,7 @@ def test_a_script_reproduces_its_run_without_megasweep(layouts_sweep, tmp_path):
 
     assert result.returncode == 0, result.stdout + result.stderr
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
-    original = load(out)
-    run_id = original.runs.set_index("name")["run_id"][name]
-    expected = original.steps.query("run_id == @run_id")["loss"].tolist()
+    expected = losses(load(out))[name].tolist()
     assert len(expected) == 20
     assert load(tmp_path / name / "train.log").steps["loss"].tolist() == expected
 

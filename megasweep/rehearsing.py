@@ -1,0 +1,118 @@
+"""Carry out a rehearsal, and say what it showed and what it could not."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megasweep.analysis.formats import count
+from megasweep.launchers.flag_check import refused_flags
+from megasweep.sweeps.attempts import Status
+from megasweep.sweeps.folder import State, SweepFolder
+from megasweep.sweeps.records import Job, Run
+from megasweep.sweeps.rehearsal import Rehearsal
+from megasweep.terminal import say
+
+_NAMES_SHOWN = 3
+_EXIT_FAILED, _EXIT_INCONCLUSIVE = 1, 3
+# A cause with these words is about this machine, and may well not hold on a GPU.
+_ABOUT_THIS_MACHINE = re.compile(
+    r"(?i:transformer.?engine|apex|triton|gloo|nccl|nvidia|flash.?attn)|\bTE\b|CUDA(?!_DEVICE_MAX)"
+    r"|ModuleNotFoundError|ImportError|not implemented for|'CPU'|torch LayerNorm|killed by SIGKILL"
+)
+
+
+def rehearse(rehearsal: Rehearsal) -> int:
+    """Returns the exit code: 1 for a fault in the sweep, 3 if some runs could not be tried."""
+    from megasweep.execution import run_locally  # `plan` has no use for submitit
+
+    real = rehearsal.real
+    say(f"Rehearsing {count(len(real.runs), 'run')}. First, Megatron's parser reads their flags.")
+    if refused := _refused(rehearsal):
+        for complaint, jobs in refused.items():
+            say(f"\nMegatron refuses a flag of {_names(jobs)}:\n  {complaint}")
+        return _EXIT_FAILED
+    if not rehearsal.plan.runs:
+        describe_limits(rehearsal)
+        return _EXIT_INCONCLUSIVE
+    return run_locally(rehearsal.plan, lambda folder, runs: _conclude(rehearsal, folder, runs))
+
+
+def _refused(rehearsal: Rehearsal) -> dict[str, list[Job]]:
+    """A checkout that is only in an image cannot be asked."""
+    by_checkout: dict[str | None, list[Job]] = {}
+    for job in (*rehearsal.real.runs, *rehearsal.real.starts):
+        if job.checkout is None or Path(job.checkout).exists():
+            by_checkout.setdefault(job.checkout, []).append(job)
+    refused: dict[str, list[Job]] = {}
+    for checkout, jobs in by_checkout.items():
+        for complaint, users in refused_flags(jobs, checkout, say).items():
+            refused.setdefault(complaint, []).extend(users)
+    return refused
+
+
+def _conclude(rehearsal: Rehearsal, folder: SweepFolder, runs: Sequence[Run]) -> int:
+    tally = Counter({"could not be tried": len(rehearsal.skipped)})
+    for run in runs:
+        state, real = folder.state(run), rehearsal.stands_for[run.id]
+        tally[verdict := _verdict(state)] += len(real)
+        say(f"\n{run.name}: {verdict}\n  for {_names(real)}")
+        if verdict != "passed":
+            say(f"  {state.status}: {state.record.cause or 'not started'}")
+            say(f"  log: {state.log or 'none'}")
+    describe_limits(rehearsal)
+    outcomes = ", ".join(f"{number} {verdict}" for verdict, number in tally.most_common() if number)
+    say(f"\nOf {count(len(rehearsal.real.runs), 'real run')} in rehearsal, {outcomes}.")
+    if tally["failed"]:
+        return _EXIT_FAILED
+    return _EXIT_INCONCLUSIVE if tally["could not be tried"] else 0
+
+
+def _verdict(state: State) -> str:
+    if state.status == Status.COMPLETED:
+        return "passed"
+    is_local_limit = state.status in (Status.OOM, Status.TIMEOUT, Status.CANCELLED)
+    is_about_machine = _ABOUT_THIS_MACHINE.search(state.record.cause or "")
+    return "could not be tried" if is_local_limit or is_about_machine else "failed"
+
+
+def describe_plan(rehearsal: Rehearsal) -> None:
+    say(f"\nThis rehearses {count(len(rehearsal.real.runs), 'run')}, in {rehearsal.plan.out}")
+    for run in rehearsal.plan.runs:
+        say(f"  {run.name}\n    for {_names(rehearsal.stands_for[run.id])}")
+    describe_limits(rehearsal)
+
+
+def describe_limits(rehearsal: Rehearsal) -> None:
+    notes = Counter(note for own in rehearsal.not_exercised.values() for note in own)
+    say("\nNot exercised:\n  the real sizes: a rehearsal says nothing about memory, speed or loss")
+    for note, number in notes.items():
+        say(f"  {note}" + f" ({count(number, 'run')})" * (number < len(rehearsal.real.runs)))
+    skipped: dict[str, list[Run]] = {}
+    for run, reason in rehearsal.skipped:
+        skipped.setdefault(reason, []).append(run)
+    for reason, runs in skipped.items():
+        say(f"\nNot rehearsed, since {reason}: {_names(runs)}")
+
+
+def with_stand_ins(content: dict[str, Any], rehearsal: Rehearsal) -> dict[str, Any]:
+    """`plan`'s JSON, with what each small run stands for."""
+
+    def real_runs(small_id: str) -> list[dict[str, object]]:
+        return [
+            {"id": run.id, "name": run.name, "not_exercised": rehearsal.not_exercised[run.id]}
+            for run in rehearsal.stands_for[small_id]
+        ]
+
+    return content | {
+        "runs": [run | {"stands_for": real_runs(run["id"])} for run in content["runs"]],
+        "not_rehearsed": [
+            {"id": run.id, "name": run.name, "reason": reason} for run, reason in rehearsal.skipped
+        ],
+    }
+
+
+def _names(jobs: Sequence[Job]) -> str:
+    more = len(jobs) - _NAMES_SHOWN
+    return ", ".join(job.name for job in jobs[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)

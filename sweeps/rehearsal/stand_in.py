@@ -1,0 +1,159 @@
+"""The settings of the small CPU run that stands in for a real one, and what it leaves out."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from megasweep.sweeps.fields import Scalar
+from megasweep.sweeps.flag_table import table
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.rehearsal.flags import is_for_gpus, is_for_the_cluster, why_left_out
+from megasweep.sweeps.rehearsal.shrinking import SPLITS, small_model
+from megasweep.sweeps.settings import Hardware, Launcher, Parallel, Settings
+from megasweep.sweeps.trainer import find_trainer
+from megasweep.sweeps.versions import WHEEL_RELEASE
+
+STEPS = 3
+_TIMEOUT_MIN = 20
+_SEED = 1234  # for all, so that repeats are rehearsed once
+_EMULATED_RECIPES = (None, "delayed", "tensorwise")
+_ORDERED_LAUNCHES = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+def has_trainer_here(real: Settings) -> bool:
+    """Whether this machine has the Megatron that the real runs would use."""
+    checkout = find_trainer(real.megatron.path, real.image).checkout
+    return checkout is None or Path(checkout).exists()
+
+
+def on_cpu(real: Settings, out: Path) -> Settings:
+    """All that does not depend on the layout."""
+    train, is_here = real.train, has_trainer_here(real)
+    no_fp8 = replace(real.fp8, name="none", format=None, recipe=None)
+    env = {
+        name: value
+        for name, value in real.env.items()
+        if not is_for_the_cluster(name, has_image=bool(real.image))
+    }
+    return replace(
+        real,
+        impl="local",
+        parity=False,
+        repeats=1,
+        out=str(out),
+        image=None,
+        filter=None,
+        rehearse=False,
+        hardware=_cpu(real.hardware),
+        launcher=_local(real.launcher),
+        fp8=real.fp8 if real.fp8.recipe in _EMULATED_RECIPES else no_fp8,
+        data=replace(real.data, path=None),
+        train=replace(
+            train,
+            train_iters=STEPS,
+            seed=_SEED,
+            lr_warmup_iters=min(train.lr_warmup_iters, 1),
+            eval_iters=min(train.eval_iters, 1),
+            eval_interval=None,
+            log_interval=1,
+            split="98,2,0",
+        ),
+        megatron=replace(
+            real.megatron,
+            path=real.megatron.path if is_here else None,
+            version=real.megatron.version if is_here and real.megatron.path else None,
+            args={k: v for k, v in _given(real) if not _why_left_out(real, k, v)},
+        ),
+        env=env | {_ORDERED_LAUNCHES: 1},  # Megatron takes the CPU for a GPU that needs it
+    )
+
+
+def _given(settings: Settings) -> Iterator[tuple[str, Scalar | list[Scalar]]]:
+    args = settings.megatron.args
+    return ((k, v) for k, v in args.items() if v is not None and v is not False)
+
+
+def _why_left_out(real: Settings, flag: str, value: object) -> str | None:
+    if flag not in table()[WHEEL_RELEASE] and not has_trainer_here(real):
+        return f"is not in Megatron {WHEEL_RELEASE}, which rehearses"
+    return why_left_out(flag, value)
+
+
+def _cpu(hardware: Hardware) -> Hardware:
+    unknown = dict.fromkeys(("compute_capability", "memory_gb", "peak_tflops", "gpu_name"))
+    return replace(hardware, name="cpu", device="cpu", **unknown)  # type: ignore[arg-type]
+
+
+def _local(launcher: Launcher) -> Launcher:
+    return replace(
+        launcher,
+        name="local",
+        container="none",
+        python=None,
+        devices=None,
+        dry_run=False,
+        timeout_min=_TIMEOUT_MIN,
+        hang_factor=None,
+    )
+
+
+def stand_in(cpu: Settings, at: Layout) -> Settings:
+    """`cpu`, which `on_cpu` made, with a small model and only the small layout `at`."""
+    rounds = cpu.megatron.args.get("microbatch_group_size_per_virtual_pipeline_stage")
+    micro_batches = max(at.pp, 2, rounds if isinstance(rounds, int) and at.vpp > 1 else 0)
+    axes = {field.name for field in dataclasses.fields(Parallel)}
+    only = {k: None if v is None else (v,) for k, v in at._asdict().items() if k in axes}
+    return replace(
+        cpu,
+        gpus=(at.gpus,),
+        parallel=replace(cpu.parallel, sizes=None, **only),  # type: ignore[arg-type]
+        model=small_model(cpu.model, cpu.megatron.args, at),
+        train=replace(
+            cpu.train,
+            micro_batch_size=(at.micro_batch_size,),
+            global_batch_size=micro_batches * at.micro_batch_size * (at.dp or 1),
+        ),
+    )
+
+
+def settings_left_out(real: Settings) -> Iterator[str]:
+    if real.impl == "te":
+        yield "impl=te: Megatron's own layers stand in for Transformer Engine's"
+    if real.fp8.recipe and not real.emulates_fp8:
+        is_emulated = real.fp8.recipe in _EMULATED_RECIPES
+        how = "it is emulated, without TE's kernels" if is_emulated else "it runs without FP8"
+        yield f"fp8={real.fp8.label}: {how}"
+    if real.image:
+        yield "image: it runs in megasweep's own Python"
+    if not has_trainer_here(real):
+        yield "megatron.path: it is only in the image, so the built-in trainer runs"
+    if real.launcher.name == "slurm":
+        yield "launcher=slurm: `megasweep doctor` checks the site"
+    if real.data.path:
+        yield "data.path: it trains on mock data"
+    if real.shares_start:
+        yield "parity: no starting checkpoint is made"
+    for flag, value in _given(real):
+        if why := _why_left_out(real, flag, value):
+            yield f"megatron.args.{flag}: it {why}"
+    for name, value in real.env.items():
+        is_unread = is_for_gpus(name) and (name, str(value)) != (_ORDERED_LAUNCHES, "1")
+        if value is not None and (
+            is_unread or is_for_the_cluster(name, has_image=bool(real.image))
+        ):
+            yield f"env.{name}: it is for the cluster or its GPUs"
+
+
+def axes_left_out(real: Layout, at: Layout) -> Iterator[str]:
+    if real.cp > 1:
+        yield "parallel.cp: it needs TE's attention, so its ranks count as dp"
+    if real.tp_comm_overlap:
+        yield "parallel.tp_comm_overlap: it needs TE"
+    if real.attention_backend != "default":
+        yield f"parallel.attention_backend={real.attention_backend}: it needs TE"
+    for axis in SPLITS:
+        if (size := getattr(real, axis)) != getattr(at, axis):
+            yield f"parallel.{axis}={size}: it is scaled down to stay within rehearsal_ranks"
+    if at.dp == 1 and (real.dp or 1) > 1:
+        yield "parallel.dp: it is 1, to stay within rehearsal_ranks"
