@@ -11,6 +11,7 @@ from megasweep.sweeps.flag_homes import AXIS_FLAGS
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.stages import implied_vpp
+from megasweep.sweeps.versions import target_of
 
 Flags = dict[str, Any]  # by name, with underscores; True is a bare flag
 
@@ -77,6 +78,7 @@ def setting_flags(settings: Settings) -> Flags:
         # TE's modules ask for FP8 state, which a start does not have.
         flags["dist_ckpt_strictness"] = "log_unexpected"
     flags |= {k: v for k, v in settings.megatron.args.items() if k not in _FULL_RECOMPUTE}
+    target_of(settings).adapt(flags)
     return _given(flags)
 
 
@@ -171,7 +173,8 @@ def _start_layout(settings: Settings) -> Layout:
 def to_argv(flags: Flags) -> list[str]:
     argv = []
     for name, value in flags.items():
-        argv.append("--" + name.replace("_", "-"))
+        # Before 0.15, two flags are only spelled with this underscore.
+        argv.append("--" + name.replace("_", "-").replace("-opt-param-", "-opt_param-"))
         if value is not True:
             if isinstance(value, str) and _NUMBERS.fullmatch(value):
                 value = value.split()

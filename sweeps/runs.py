@@ -19,6 +19,7 @@ from megasweep.sweeps.model import Model
 from megasweep.sweeps.records import Job, Run, digest, digest_of_json
 from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.trainer import Trainer, find_trainer
+from megasweep.sweeps.versions import other_release
 
 _SETTING_AXES = [
     (place, config_key(axis), None if axis == "micro_batch_size" else Layout._field_defaults[axis])
@@ -50,7 +51,7 @@ def _layout_flag(name: str, value: Hashable) -> tuple[list[str], str]:
 
 
 def _machine(settings: Settings) -> tuple[str, str]:
-    return settings.hardware.name, _trainer(settings).fingerprint
+    return settings.hardware.name, _trainer(settings).fingerprint + (other_release(settings) or "")
 
 
 def start_job(settings: Settings, environment: Environment) -> Job:
@@ -141,6 +142,7 @@ def _flat_settings(settings: Settings, environment: Environment) -> dict[str, An
         "data": {"path": list(blend.argv), "digest": blend.fingerprint[:8]} if blend else {},
         "megatron": {
             "path": trainer.checkout,
+            "version": other_release(settings),
             "digest": trainer.checkout and trainer.fingerprint[:8],
         },
         "megatron.args": settings.megatron.args,

@@ -3,6 +3,7 @@
 from megasweep.commands.arguments import config_parser
 from megasweep.launchers.doctor import examine
 from megasweep.sweeps.plan import plan
+from megasweep.sweeps.versions import require_installed
 from megasweep.terminal import say
 
 
@@ -15,6 +16,7 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_intermixed_args(arguments)
     planned = plan(args.overrides, config_dir=args.config_dir, config_name=args.config_name)
     planned.require_runs()
+    require_installed(planned.runs)
     healthy = True
     for finding in examine(planned, say):
         say(f"{'ok' if finding.ok else 'FAILED':8}{finding.subject}: {finding.detail}")

@@ -14,6 +14,7 @@ from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.plan import Plan
+from megasweep.sweeps.versions import require_installed
 from megasweep.sweeps.rehearsal import rehearsal_of
 
 
@@ -40,6 +41,7 @@ def main(arguments: list[str]) -> int:
         app.multirun(config_name, plans.append, lines, with_log_configuration=False)
     (plan,) = plans
     plan.require_runs()
+    require_installed(plan.runs)
     if rehearsal := rehearsal_of(plan):
         return rehearse(rehearsal)
     return run_on_slurm(plan) if plan.launcher.name == "slurm" else run_locally(plan)

@@ -11,6 +11,7 @@ from megasweep.sweeps.rules import (
     pipeline,
     precision,
     training,
+    versions,
 )
 from megasweep.sweeps.settings import Settings
 
@@ -30,12 +31,15 @@ LAYOUT_RULES: dict[str, tuple[LayoutRule, ...]] = {
         mesh.cp_divides_sequence,
         mesh.all_to_all_cp_divides_heads,
         mesh.launches_stay_in_order,
+        versions.version_shares_query_groups,
+        versions.version_frees_launch_order,
     ),
     "stages": (
         pipeline.pp_divides_layers,
         pipeline.uneven_stages_share_the_rest,
         pipeline.stages_are_set_one_way,
         pipeline.written_layout_fits,
+        versions.version_takes_only_end_stages,
     ),
     "sp": (mesh.sp_needs_tp, mesh.sp_divides_sequence, experts.experts_need_sp),
     "micro_batch_size": (mesh.dp_divides_batch, precision.fp8_shapes_align),
@@ -45,7 +49,7 @@ LAYOUT_RULES: dict[str, tuple[LayoutRule, ...]] = {
         pipeline.vpp_divides_stages,
         pipeline.micro_batches_fill_the_rounds,
     ),
-    "ep": (experts.ep_divides_experts,),
+    "ep": (experts.ep_divides_experts, versions.version_has_fp16_experts),
     "etp": (
         experts.etp_needs_experts,
         experts.etp_divides_expert_ffn,
@@ -61,7 +65,7 @@ LAYOUT_RULES: dict[str, tuple[LayoutRule, ...]] = {
     "overlap_grad_reduce": (),
     "overlap_param_gather": (communication.param_gather_follows_grad_reduce,),
     "tp_comm_overlap": (communication.tp_overlap_needs_sp, communication.tp_overlap_needs_te),
-    "attention_backend": (attention.backend_can_run,),
+    "attention_backend": (attention.backend_can_run, versions.version_has_layout_flags),
 }
 SETTING_RULES: tuple[SettingRule, ...] = (
     training.heads_divide_hidden,
@@ -81,10 +85,13 @@ SETTING_RULES: tuple[SettingRule, ...] = (
     precision.recipe_is_emulated,
     precision.gpu_has_recipe,
     precision.gpu_has_bf16,
+    versions.version_has_flags,
+    versions.version_has_expert_biases,
+    versions.version_groups_any_gemm,
 )
 # These let the point run.
 LAYOUT_WARNINGS: tuple[LayoutRule, ...] = (attention.falls_back_to_unfused,)
-SETTING_WARNINGS: tuple[SettingRule, ...] = ()
+SETTING_WARNINGS: tuple[SettingRule, ...] = (versions.version_is_known, versions.flags_are_known)
 
 
 def layout_reasons(settings: Settings, layout: Layout) -> list[str]:
