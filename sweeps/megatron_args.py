@@ -15,7 +15,7 @@ from megasweep.sweeps.versions import target_of
 
 Flags = dict[str, Any]  # by name, with underscores; True is a bare flag
 
-_CPU_FLAGS: Flags = {
+CPU_FLAGS: Flags = {
     "distributed_backend": "gloo",
     "num_workers": 0,
     "no_gradient_accumulation_fusion": True,
@@ -66,7 +66,7 @@ def setting_flags(settings: Settings) -> Flags:
         "tokenizer_type": "NullTokenizer",  # the data is tokens already
         "mock_data": settings.data.path is None,
         "data_path": settings.data.path and list(read_blend(settings.data.path).argv),
-        **(_CPU_FLAGS if settings.hardware.is_cpu else {"distributed_backend": "nccl"}),
+        **(CPU_FLAGS if settings.hardware.is_cpu else {"distributed_backend": "nccl"}),
     }
     if isinstance(model.moe_layer_freq, tuple):
         flags["moe_layer_freq"] = str(list(model.moe_layer_freq)).replace(" ", "")
