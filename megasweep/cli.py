@@ -1,5 +1,6 @@
 """The `megasweep` command. It imports a subcommand only to run it, so that help is instant."""
 
+import keyword
 import os
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ _COMMANDS = {
     "check": "Say whether each run trains the same model as its reference",
     "compare": "Gate a new sweep or log against an old one, or against a baseline",
     "baseline": "Save runs as a small file to commit and to compare with",
+    "import": "Make a config from a Megatron log, a launch script or a Hugging Face config.json",
     "export": "Write one run as a torchrun or sbatch script that needs no megasweep",
     "data": "Tokenize text or JSONL into Megatron's .bin/.idx format",
 }
@@ -63,7 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(command: str, arguments: list[str]) -> int:
     if command in _COMMANDS:
-        exit_code: int = import_module(f"megasweep.commands.{command}").main(arguments)
+        module = command + "_" * keyword.iskeyword(command)
+        exit_code: int = import_module(f"megasweep.commands.{module}").main(arguments)
         return exit_code
     if command in ("-h", "--help", "help"):
         print(_help())

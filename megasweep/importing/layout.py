@@ -1,0 +1,69 @@
+"""The source's one layout, with Megatron's defaults where megasweep's differ."""
+
+import math
+
+from megasweep.importing.draft import ARGS, Draft
+from megasweep.sweeps import stages
+from megasweep.sweeps.flag_homes import AXIS_FLAGS
+
+
+def place_layout(draft: Draft) -> None:
+    flags, settings = draft.flags, draft.settings
+    tp, pp = (draft.take(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline"))
+    sp = bool(flags.pop("sequence_parallel", False))
+    if sp and tp == 1:
+        draft.notes.append("sequence parallelism is off, since Megatron too drops it at tp=1")
+    settings |= {"parallel.tp": tp, "parallel.pp": pp, "parallel.sp": sp and tp > 1}
+    _experts(draft, tp)
+    _stages(draft, pp)
+    _recompute(flags)
+    size = {axis: flags.get(AXIS_FLAGS[axis]) or 1 for axis in ("cp", "ep", "etp")}
+    smallest = pp * math.lcm(tp * size["cp"], size["ep"] * size["etp"])
+    if draft.gpus is None:
+        draft.notes.append(f"the number of GPUs is not given; gpus={smallest} is the fewest to fit")
+    settings["gpus"] = draft.gpus or smallest
+    if "micro_batch_size" not in flags:
+        draft.notes.append("micro_batch_size is not given, and is taken to be 1")
+    dp = max(settings["gpus"] // (tp * pp * size["cp"]), 1)
+    flags.setdefault("global_batch_size", flags.setdefault("micro_batch_size", 1) * dp)
+
+
+def _experts(draft: Draft, tp: int) -> None:
+    flags = draft.flags
+    if not flags.get("num_experts"):
+        flags.pop(AXIS_FLAGS["etp"], None)  # Megatron ignores it
+        return
+    flags.setdefault(AXIS_FLAGS["etp"], tp)
+    if (dispatcher := draft.take("moe_token_dispatcher_type")) != "alltoall":
+        flags["moe_token_dispatcher_type"] = dispatcher
+    is_grouped = bool(flags.pop("moe_grouped_gemm", False))
+    if is_grouped != (draft.groups["impl"] == "te" and draft.groups["dtype"] == "bf16"):
+        draft.settings[f"{ARGS}moe_grouped_gemm"] = is_grouped
+
+
+def _stages(draft: Draft, pp: int) -> None:
+    flags, layers = draft.flags, draft.flags.get("num_layers")
+    if not layers:
+        return
+    counted = layers + sum(stages.counted_ends(flags))
+    if vpp := stages.implied_vpp(layers, flags, pp):
+        flags[AXIS_FLAGS["vpp"]] = vpp
+        if flags.get(stages.LAYERS_PER_CHUNK, 0) * vpp * pp == counted:
+            del flags[stages.LAYERS_PER_CHUNK]  # so that pp and vpp can be swept
+    ends = [AXIS_FLAGS["first_stage_layers"], AXIS_FLAGS["last_stage_layers"]]
+    is_split = vpp or any(map(flags.get, ends))
+    if draft.has_trained and counted % pp and counted == layers > pp and not is_split:
+        rest = layers - layers // pp * (pp - 2)
+        flags |= dict(zip(ends, (rest - rest // 2, rest // 2), strict=True))
+        draft.notes.append(
+            f"its trainer had its own way to split {layers} layers over pp={pp}; "
+            "here the first and last stages take what is left over"
+        )
+
+
+def _recompute(flags: dict[str, object]) -> None:
+    """megasweep adds these to full recompute, and only there."""
+    if flags.get("recompute_method") == "uniform":
+        del flags["recompute_method"]
+    if flags.get("recompute_num_layers") == 1:
+        del flags["recompute_num_layers"]

@@ -1,0 +1,103 @@
+"""Data, tokenizers and folders, which seldom exist where a config is imported."""
+
+import math
+import os
+import re
+
+from megasweep.importing.draft import Draft
+from megasweep.sweeps.datasets import read_blend
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path
+
+_OTHER_DATA = re.compile(r"(train|valid|test)_data_path|(per_split_)?data_args_path")
+_TOKENIZER_FILES = ("tokenizer_model", "vocab_file", "merge_file")
+_TOKENIZER = re.compile(r"(tokenizer|tiktoken)_\w+|vocab_file|merge_file|trust_remote_code")
+_OUTPUTS = re.compile(r"save|load|wandb_\w+|tensorboard_dir|\w+_(cache_path|(save|ckpt)_dir)")
+_NEED_OUTPUTS = re.compile(r"(\w+_)?save_(\w+_)?interval|use_checkpoint_args|exit_on_missing_\w+")
+_INPUTS = re.compile(r"\w+_(file|path|cfg)|pretrained_checkpoint")
+# Where megasweep itself puts them.
+_START = re.compile(r".*/starts/[\da-f]{12}/checkpoint")
+_OWN_OUTPUT = re.compile(r".*/runs/[\da-f]{12}/(checkpoints|data-cache)")
+_GPT2_TOKENS = 50257
+
+
+def place_paths(draft: Draft) -> None:
+    _data(draft)
+    _tokenizer(draft)
+    _start(draft)
+    _outputs(draft)
+    for flag, value in list(draft.flags.items()):
+        if _INPUTS.fullmatch(flag) and flag in draft.target.flags and isinstance(value, str):
+            if _exists(value):
+                draft.flags[flag] = str(user_path(value))
+            else:
+                draft.leave_out(flag, "not found here")
+
+
+def _exists(path: object) -> bool:
+    return os.path.exists(user_path(str(path)))  # noqa: PTH110  (Path raises on a long name)
+
+
+def _data(draft: Draft) -> None:
+    flags = draft.flags
+    for flag in filter(_OTHER_DATA.fullmatch, list(flags)):
+        draft.leave_out(flag, "megasweep takes one blend, as data.path; until then data is mock")
+    if flags.pop("mock_data", False):
+        draft.leave_out("data_path", "it trains on mock data")
+    if (path := flags.get("data_path")) is None:
+        return
+    try:
+        blend = read_blend(tuple(map(str, path)) if isinstance(path, list) else str(path))
+    except UsageError:
+        draft.leave_out("data_path", "no such dataset is here, so the runs use mock data")
+        return
+    del flags["data_path"]
+    draft.settings["data.path"] = blend.argv[0] if len(blend.argv) == 1 else list(blend.argv)
+    _, validation, *_ = [*draft.settings["train.split"].split(","), "0"]
+    if not validation.strip("0."):  # Megatron then skips validation
+        draft.settings["train.eval_iters"] = 0
+
+
+def _tokenizer(draft: Draft) -> None:
+    """Tokenized data needs only the size of the vocabulary."""
+    flags = draft.flags
+    kind = flags.get("tokenizer_type", "GPT2BPETokenizer")
+    size = draft.tokenizer_size or flags.get("vocab_size")
+    if kind == "NullTokenizer":
+        del flags["tokenizer_type"]
+        size = draft.tokenizer_size or (size and draft.target.tokenizer_size(size))
+    elif (files := [flags[k] for k in _TOKENIZER_FILES if k in flags]) and all(map(_exists, files)):
+        flags["tokenizer_type"] = kind
+        flags |= {k: str(user_path(flags[k])) for k in _TOKENIZER_FILES if k in flags}
+    else:
+        for flag in filter(_TOKENIZER.fullmatch, list(flags)):
+            draft.leave_out(flag, "its files are not here; NullTokenizer stands in for it")
+    if not size and kind != "GPT2BPETokenizer":
+        draft.notes.append("the size of the vocabulary is not given: set model.vocab_size")
+    flags["vocab_size"] = size or _GPT2_TOKENS
+
+
+def _start(draft: Draft) -> None:
+    """A shared start changes the flags, so it is asked for only where the source had one."""
+    flags = draft.flags
+    is_shared = bool(_START.fullmatch(str(flags.get("pretrained_checkpoint"))))
+    draft.settings["parity"] = is_shared
+    if not is_shared:
+        return
+    del flags["pretrained_checkpoint"]
+    multiple = math.lcm(128, flags.get("num_attention_heads", 1))
+    added = {
+        "make_vocab_size_divisible_by": multiple // draft.settings["parallel.tp"],
+        "dist_ckpt_strictness": "log_unexpected",
+    }
+    draft.flags = {flag: value for flag, value in flags.items() if added.get(flag) != value}
+
+
+def _outputs(draft: Draft) -> None:
+    flags = draft.flags
+    own = {flag for flag, value in flags.items() if _OWN_OUTPUT.fullmatch(str(value))}
+    for flag in list(flags):
+        if flag in own:
+            del flags[flag]
+        elif _OUTPUTS.fullmatch(flag) or (_NEED_OUTPUTS.fullmatch(flag) and "save" not in own):
+            draft.leave_out(flag, "a sweep keeps away from the source's checkpoints and logs")

@@ -1,0 +1,93 @@
+"""Move a source's flags to the settings that they amount to."""
+
+import dataclasses
+from typing import Any
+
+from megasweep.importing.draft import ARGS, Draft, listed
+from megasweep.importing.layout import place_layout
+from megasweep.importing.old_names import modernise
+from megasweep.importing.paths import place_paths
+from megasweep.importing.precision import place_precision
+from megasweep.importing.schedule import place_schedule
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.flag_homes import AXIS_FLAGS, home_of
+from megasweep.sweeps.flag_table import history
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.model import Model
+from megasweep.sweeps.secrets import looks_secret
+
+_REQUIRED = [f.name for f in dataclasses.fields(Model) if f.default is dataclasses.MISSING]
+_AXIS_DEFAULTS = {f"parallel.{axis}": Layout._field_defaults[axis] for axis in AXIS_FLAGS}
+_SIZES = (
+    *(f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")),
+    *("context_parallel_size", "expert_tensor_parallel_size", "num_attention_heads"),
+    *("micro_batch_size", "global_batch_size", "num_layers"),
+)
+_FSDP = ("use_torch_fsdp2", "use_megatron_fsdp", "use_custom_fsdp")
+
+
+def translate_training(draft: Draft) -> None:
+    _leave_out_secrets(draft)
+    modernise(draft.flags)
+    for flag in _SIZES:
+        if not isinstance(size := draft.flags.get(flag, 1), int) or size < 1:
+            raise UsageError(f"Its {flag} is {size}, where Megatron needs a positive integer.")
+    for place in (place_precision, place_layout, place_schedule, place_paths):
+        place(draft)
+    if any(map(draft.flags.get, _FSDP)):  # which refuses megasweep's default of 1
+        draft.settings.setdefault("env.CUDA_DEVICE_MAX_CONNECTIONS", None)
+    translate_model(draft)
+
+
+def translate_model(draft: Draft) -> None:
+    """And every other flag that is left."""
+    flags = draft.flags
+    if flags.pop("group_query_attention", False):
+        flags.setdefault("num_query_groups", 1)
+    elif flags.get("num_query_groups") != flags.get("num_attention_heads"):
+        draft.leave_out("num_query_groups", "Megatron ignores it without --group-query-attention")
+    else:
+        flags.pop("num_query_groups", None)
+    _check_against_target(draft)
+    draft.groups["model"] = None
+    draft.settings |= {f"model.{name}": "???" for name in _REQUIRED if name != "name"}
+    for flag, value in flags.items():
+        key, meant = home_of(flag, value) or (ARGS + flag, value)
+        if _AXIS_DEFAULTS.get(key) != meant:
+            draft.settings[key] = meant
+    flags.clear()
+
+
+def _leave_out_secrets(draft: Draft) -> None:
+    for flag, value in list(draft.flags.items()):
+        name = "" if history(flag) or not isinstance(value, str) else flag
+        if looks_secret(name, str(value)):
+            draft.secrets.append(str(draft.flags.pop(flag)))
+            draft.leave_out_secret(ARGS + flag)
+    given: dict[str, Any] = {ARGS + flag: value for flag, value in draft.flags.items()}
+    for key, value in (given | draft.settings).items():
+        if any(secret in str(value) for secret in draft.secrets) and not isinstance(value, int):
+            draft.flags.pop(key.removeprefix(ARGS), None)
+            draft.settings.pop(key, None)
+            draft.leave_out_secret(key)
+    for key, entry in draft.left_out.items():
+        if looks_secret("" if history(key.removeprefix(ARGS)) else key, str(entry.value)):
+            draft.leave_out_secret(key)
+
+
+def _check_against_target(draft: Draft) -> None:
+    target, unknown = draft.target, []
+    for flag, value in list(draft.flags.items()):
+        if (finding := target.judge(flag, value)) is None:
+            continue
+        if flag not in target.flags and history(flag):
+            draft.leave_out(flag, f"not in Megatron {target.release}")
+        elif finding.is_fatal or flag in target.flags:
+            draft.leave_out(flag, finding.text)
+        else:
+            unknown.append("--" + flag.replace("_", "-"))
+    if unknown:
+        draft.notes.append(
+            f"kept, though unknown to Megatron {target.release}: {listed(unknown)}. "
+            "A run needs the fork that has them, as megatron.path"
+        )
