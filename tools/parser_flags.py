@@ -1,6 +1,5 @@
 """Print, as JSON, the flags of the Megatron that is on the path. Needs torch, and no GPU."""
 
-import argparse
 import enum
 import json
 import sys

@@ -14,8 +14,8 @@ from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.plan import Plan
-from megasweep.sweeps.versions import require_installed
 from megasweep.sweeps.rehearsal import rehearsal_of
+from megasweep.sweeps.versions import require_installed
 
 
 def main(arguments: list[str]) -> int:
