@@ -30,6 +30,7 @@ def install() -> None:
     _run_streams_in_order()
     _share_the_cpu_generator()
     _list_all_to_all_splits()
+    _gather_uneven_parts()
     # gloo's threads spin on locks whose holders they have just preempted. This policy stops that.
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -133,3 +134,21 @@ def _list_all_to_all_splits() -> None:
         return exchange(*args, **kwargs)
 
     torch.distributed.all_to_all_single = with_lists
+
+
+def _gather_uneven_parts() -> None:
+    """With etp, ranks gather different numbers of tokens. NCCL broadcasts each; gloo refuses."""
+    import torch.distributed as dist
+
+    gather = dist.all_gather
+
+    @functools.wraps(gather)
+    def gather_any(parts: Any, own: Any, group: Any = None, async_op: bool = False) -> Any:
+        if async_op or all(part.shape == own.shape for part in parts):
+            return gather(parts, own, group=group, async_op=async_op)
+        parts[dist.get_rank(group)].copy_(own)
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, group=group, group_src=rank)
+        return None
+
+    dist.all_gather = gather_any

@@ -8,7 +8,9 @@ import pytest
 import megasweep
 from megasweep.sweeps.attempts import Process, Record, Status, new_attempt
 from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.plan import plan
+from megasweep.sweeps.runs import model_of
 from tests.helpers import ROOT
 
 SAMPLE = ROOT / "tests/data/sweep-v1"
@@ -37,6 +39,17 @@ def test_format_1_opens_whole(tmp_path):
     ]
     assert [point.tp for point in results.rejected] == [3]
     assert all(source.startswith(str(tmp_path)) for source in results.runs["source"])
+
+
+def test_format_1s_flags_become_axes(tmp_path):
+    folder = SweepFolder(shutil.copytree(ROOT / "tests/data/sweep-v1-flags", tmp_path / "old"))
+    (run,) = folder.read().runs
+    expected = Layout(8, 2, 2, 2, sp=True, vpp=2, ep=2, etp=2, micro_batch_size=2)
+    assert run.layout == expected._replace(recompute="selective", distributed_optimizer=True)
+    assert (model_of(run).num_experts, model_of(run).num_query_groups) == (4, 2)
+    add(folder)
+    assert json.loads(folder.manifest_path.read_text())["format_version"] == 2
+    assert folder.read().runs[0] == run
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
