@@ -81,6 +81,8 @@ def _report_one_device() -> None:
     torch.cuda.get_device_properties = lambda *device: properties
     torch.cuda.set_device = _nothing
     initialize._warmup_jit_function = _nothing  # nothing is compiled, so nothing needs warming
+    if kernels := sys.modules.get("megatron.legacy.fused_kernels"):  # older releases look for nvcc
+        vars(kernels)["load"] = _nothing
 
 
 class _InOrder:

@@ -35,7 +35,8 @@ def scale_for(
 
 
 def _amax(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().abs().max().float()
+    """0 for an expert that was sent no token."""
+    return tensor.detach().abs().max().float() if tensor.numel() else torch.zeros(())
 
 
 class CurrentScaler:

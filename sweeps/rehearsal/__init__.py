@@ -15,7 +15,7 @@ from megasweep.sweeps.rehearsal.shrinking import small_layout
 from megasweep.sweeps.rehearsal.stand_in import axes_left_out, on_cpu, settings_left_out, stand_in
 from megasweep.sweeps.settings import Settings
 
-_BYTES_PER_RANK = 0.35e9
+_BYTES_PER_RANK = 0.25e9  # twice what forked ranks were measured to take
 _MOST_RANKS = 32  # however large the machine: a login node is shared
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

@@ -19,6 +19,8 @@ _LEFT_OUT_FLAGS = {
         | (use_pytorch_|pytorch_)?profiler?(_.*)? | log_energy | gpu_sniff_test_interval
         | log_device_memory_used | batch_invariant_mode | attention_backend | spec
         | apply_layernorm_1p | qk_clip.* | log_max_attention_logit | multi_latent_attention
+        | rope_type | moe_latent_size | moe_router_padding_for_.* | fp32_residual_connection
+        | experimental_attention_variant | linear_attention_freq
         | cp_comm_type | .*context_parallel.* | max_seqlen_per_dp_cp_rank
         | async_(save|strategy|ckpt_.*) | use_persistent_ckpt_worker | replication.*
         | enable_ft_package | calc_ft_timeouts | inprocess_.* | adlr_autoresume.*
@@ -26,6 +28,7 @@ _LEFT_OUT_FLAGS = {
     "belongs to the real data, files or services": r"""
         .*_(path|dir|file|filename|cfg) | save | load | pretrained_checkpoint | finetune | ckpt_step
         | use_(checkpoint|mp_args_from_checkpoint)_.* | exit_on_missing_checkpoint
+        | no_initialization | skip_train | enable_msc
         | load_main_params_from_ckpt | moe_use_upcycling | non_persistent_.* | ckpt_convert_.*
         | .*tokenizer.* | tiktoken_.* | (fim|sft|logits|wandb|one_logger)(_.*)? | num_workers
         | dataloader_(fast_cache_load|defer_npy_index_mmap|inter_document_masking)
@@ -43,7 +46,7 @@ _GPU_VALUES = {
     "moe_token_dispatcher_type": "flex",
     "cross_entropy_fusion_impl": "te",
     "optimizer": ".*(muon|lion|soap).*",
-    "recompute_modules": ".*(layernorm|mla_up_proj).*",
+    "recompute_modules": ".*(layernorm|mla_up_proj|moe_act).*",
 }
 # These name the cluster's network and cores, or the backend that the rehearsal does not force.
 _CLUSTER_VARIABLES = re.compile(r"GLOO_.*|(OMP|MKL)_NUM_THREADS|NVTE_(FLASH|FUSED|UNFUSED)_ATTN")

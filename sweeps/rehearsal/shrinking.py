@@ -14,7 +14,7 @@ SPLITS = ("tp", "pp", "ep", "etp")
 _HIDDEN, _HEAD, _FFN_SHARD, _SEQUENCE, _VOCABULARY, _EXPERTS = 64, 16, 16, 32, 256, 4
 _COUNTS_LAYERS = re.compile(
     r"pipeline_model_parallel_layout|num_layers_per_virtual_pipeline_stage|account_for_.*"
-    r"|(no_rope|window_attn_skip|linear_attention)_freq|hybrid_\w+_pattern"
+    r"|(no_rope|window_attn_skip)_freq|hybrid_\w+_pattern"
 )
 
 
@@ -75,15 +75,16 @@ def _needs_real_layers(model: Model, args: Args) -> bool:
 def _with_short_ends(model: Model, real: Layout, at: Layout) -> Layout:
     """An uneven stage stays shorter or longer than the others."""
     first, last = real.first_stage_layers, real.last_stage_layers
-    shares = stages.rank_shares(model.num_layers, real.pp, first, last) or []
-    if len(set(shares)) > 1 or first or last:
-        even = shares[1] if first else shares[0]
+    if not (first or last):
+        return at
+    shares = stages.rank_shares(model.num_layers, real.pp, first, last)
+    assert shares is not None
+    usual = shares[1] if first else shares[0]
 
-        def shortened(size: int | None) -> int | None:
-            return size and at.vpp * (2 + (size > even) - (size < even))
+    def shortened(size: int | None) -> int | None:
+        return size and at.vpp * (2 + (size > usual) - (size < usual))
 
-        return at._replace(first_stage_layers=shortened(first), last_stage_layers=shortened(last))
-    return at
+    return at._replace(first_stage_layers=shortened(first), last_stage_layers=shortened(last))
 
 
 def _small_layers(at: Layout) -> int:

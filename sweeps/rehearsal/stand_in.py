@@ -139,9 +139,8 @@ def settings_left_out(real: Settings) -> Iterator[str]:
             yield f"megatron.args.{flag}: it {why}"
     for name, value in real.env.items():
         is_unread = is_for_gpus(name) and (name, str(value)) != (_ORDERED_LAUNCHES, "1")
-        if value is not None and (
-            is_unread or is_for_the_cluster(name, has_image=bool(real.image))
-        ):
+        is_dropped = is_for_the_cluster(name, has_image=bool(real.image))
+        if value is not None and (is_unread or is_dropped):
             yield f"env.{name}: it is for the cluster or its GPUs"
 
 
