@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.helpers")
 
 from tests.helpers import megasweep  # noqa: E402
+from tests.real_ranks import megatron_answer, real_ranks  # noqa: E402, F401
 
 settings.register_profile(
     "seeded",

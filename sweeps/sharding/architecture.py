@@ -48,7 +48,6 @@ class LatentAttention(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     model: "Model"
-    uses_te: bool = True
     vocab: int  # with its padding
     latent_attention: LatentAttention | None = None
     gated_mlp: bool
@@ -59,7 +58,7 @@ class Architecture:
 
 
 def architecture_of(
-    model: "Model", args: Mapping[str, Any], *, uses_te: bool = True, vocab: int | None = None
+    model: "Model", args: Mapping[str, Any], *, vocab: int | None = None
 ) -> Architecture:
     """`args` is megatron.args. Without `vocab` the vocabulary is not padded."""
     latent = None
@@ -68,7 +67,6 @@ def architecture_of(
         latent = LatentAttention(**{name: _size(args, name) for name in given})
     return Architecture(
         model=model,
-        uses_te=uses_te,
         vocab=vocab or model.vocab_size,
         latent_attention=latent,
         gated_mlp=model.swiglu or bool(args.get("quick_geglu")),

@@ -51,6 +51,7 @@ def _grouped(parts: Parts, source: Tensor) -> tuple[list[Operation], list[Tensor
 def _latent(
     parts: Parts, sizes: LatentAttention, source: Tensor
 ) -> tuple[list[Operation], list[Tensor]]:
+    """As Megatron builds it with TE, the only way that it can: down projections are not split."""
     heads = parts.architecture.model.num_attention_heads
     key_size = sizes.qk_head_dim + sizes.qk_pos_emb_head_dim
     if sizes.q_lora_rank:
@@ -59,6 +60,8 @@ def _latent(
         flat = parts.inside("q", heads=heads * key_size)
         name = f"{_HOME}.linear_q_proj"
         for_query = [parts.linear(name, source, flat, heads=heads * key_size, embed=parts.hidden)]
+        if parts.architecture.has_qk_norm:  # with no latent to normalise, it takes the input
+            for_query.insert(0, parts.norm(f"{_HOME}.q_layernorm", source, source.name))
     width = heads * (sizes.qk_head_dim + sizes.v_head_dim)
     for_keys = _through_latent(
         parts, "kv", source, sizes.kv_lora_rank, sizes.qk_pos_emb_head_dim, width
@@ -72,17 +75,14 @@ def _through_latent(
     parts: Parts, of: str, source: Tensor, rank: int, rotary: int, width: int
 ) -> list[Operation]:
     """Down to `rank` features and `rotary` more for the positions, then the first up to `width`."""
-    uses_te = parts.architecture.uses_te
-    down = (parts.outside if uses_te else parts.inside)(f"{of} down", latent=rank + rotary)
-    rows = {"latent" if uses_te else "split_latent": rank + rotary, "embed": parts.hidden}
     latent = parts.outside(f"{of} latent", latent=rank)
-    operations = [
-        parts.linear(f"{_HOME}.linear_{of}_down_proj", source, down, bias=False, **rows),
-        elementwise(f"take the {of} latent", latent, down._replace(shape=latent.shape)),
-    ]
+    down = parts.outside(f"{of} down", latent=rank + rotary) if rotary else latent
+    name = f"{_HOME}.linear_{of}_down_proj"
+    operations = [parts.linear(name, source, down, latent=rank + rotary, embed=parts.hidden)]
     if rotary:  # every head's key ends in these features
+        heads = parts.architecture.model.num_attention_heads
         own = down._replace(name="rotary key", shape=(*down.shape[:-1], rotary))
-        shared = parts.inside("shared rotary key", latent=rotary)
+        shared = parts.inside("rotary keys", heads=heads, head_size=rotary)
         operations.append(elementwise("share the rotary key", shared, own))
     if parts.architecture.has_qk_norm:
         operations.append(parts.norm(f"{_HOME}.{of}_layernorm", latent, latent.name))

@@ -75,8 +75,10 @@ def _division_of_work(operation: Operation, sharding: Sharding) -> dict[str, str
         split = [operand for operand in operation.operands if mesh in splits[operand]]
         split.sort(key=lambda operand: (operand.role == "weight") == (mesh in DATA_AXES))
         staying = [t for t in split if (t.name, splits[t][mesh]) not in operation.whole]
-        if split and not staying and mesh in splits[operation.result]:
-            staying = [operation.result]
+        if axis := splits[operation.result].get(mesh):
+            is_new = all(dimension(axis) not in map(dimension, t.axes) for t in operation.operands)
+            if is_new or (split and not staying):  # each rank makes its share from whole operands
+                staying = [operation.result]
         if staying:
             work[mesh] = dimension(splits[staying[0]][mesh])
     return work

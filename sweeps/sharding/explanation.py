@@ -72,7 +72,7 @@ def explain(run: Run, added_rules: Mapping[str, object] | None = None) -> Explan
     _require_possible(run, model, args)
     shares_start = run.start is not None
     vocab = padded_vocab(model, args, layout.tp, shares_start=shares_start)
-    architecture = architecture_of(model, args, uses_te=run.impl == "te", vocab=vocab)
+    architecture = architecture_of(model, args, vocab=vocab)
     mesh = mesh_of(layout, run.gpus_per_node, args)
     sharding = Sharding(sizes=mesh.sizes, sp=layout.sp, table=extended(added_rules or {}))
     parts = _parts(architecture, layout)
@@ -184,7 +184,8 @@ def _notes(architecture: Architecture, sharding: Sharding, added: Sequence[str])
         "By default, TE gathers keys and values over cp a share at a time, around a ring.": (
             sizes["cp"] > 1
         ),
-        "The experts' shapes assume that the router spreads the tokens evenly.": (
+        "The experts' shapes assume that the router spreads the tokens evenly. Their small "
+        "counts and probabilities travel with the tokens, and are not listed.": (
             any(model.moe_layers)
         ),
     }

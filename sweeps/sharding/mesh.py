@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from megasweep.sweeps.arithmetic import divisors
 from megasweep.sweeps.layout import Layout
 
 
@@ -74,10 +75,10 @@ class Mesh:
         return self.dense if all(axis in self.dense.axes for axis in axes) else self.expert
 
 
-def mesh_of(layout: Layout, gpus_per_node: int | None, args: Mapping[str, object]) -> Mesh:
-    """Of a valid layout. `args` is megatron.args. Without `gpus_per_node` there is one node."""
+def mesh_of(layout: Layout, gpus_per_node: int, args: Mapping[str, object]) -> Mesh:
+    """Of a valid layout. `args` is megatron.args."""
     sizes = (layout.gpus, layout.tp, layout.cp, layout.pp, layout.etp, layout.ep)
-    return _mesh(*sizes, gpus_per_node or layout.gpus, bool(args.get("use_tp_pp_dp_mapping")))
+    return _mesh(*sizes, gpus_per_node, bool(args.get("use_tp_pp_dp_mapping")))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -92,7 +93,8 @@ def _mesh(
     return Mesh(
         dense=grid({"tp": tp, "cp": cp}, "dp"),
         expert=grid({"etp": etp, "ep": ep}, "edp"),
-        gpus_per_node=min(gpus_per_node, gpus),
+        # As the launcher does it: 12 ranks go on two nodes of 8 as 6 and 6.
+        gpus_per_node=max(n for n in divisors(gpus) if n <= gpus_per_node),
     )
 
 

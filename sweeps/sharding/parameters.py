@@ -22,13 +22,17 @@ class Parameters(NamedTuple):
 
 def count_parameters(model: "Model", args: Mapping[str, Any] | None = None) -> int:
     """As publishers count: no padding, and tied embeddings once. `args` is megatron.args."""
-    return _total(architecture_of(model, args or {}))
+    return _total(architecture_of(model, args)) if args else _plain_total(model)
 
 
 @functools.lru_cache(maxsize=1024)
+def _plain_total(model: "Model") -> int:
+    return _total(architecture_of(model, {}))
+
+
 def _total(architecture: Architecture) -> int:
-    model = architecture.model
-    (counts,) = block_counts(model.moe_layers, [[range(model.num_layers)]])
+    moe_layers = architecture.model.moe_layers
+    (counts,) = block_counts(moe_layers, [[range(len(moe_layers))]])
     return sum(summed(block_parameters(architecture, 1, 1, 1, has_stages=False), counts))
 
 

@@ -25,7 +25,7 @@ class RankParameters:
         settings = self._settings
         model, args = settings.model, settings.megatron.args
         vocab = padded_vocab(model, args, at.tp, shares_start=settings.shares_start)
-        architecture = architecture_of(model, args, uses_te=settings.impl == "te", vocab=vocab)
+        architecture = architecture_of(model, args, vocab=vocab)
         each = block_parameters(architecture, at.tp, at.ep, at.etp, has_stages=at.pp > 1)
         stages = block_counts(model.moe_layers, stage_layers(model, args, at))
         return [summed(each, counts) for counts in stages]

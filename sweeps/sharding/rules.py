@@ -19,7 +19,6 @@ RULES: Mapping[str, MeshAxes] = {
     "kv_heads": ("tp",),
     "mlp": ("tp",),
     "vocab": ("tp",),
-    "split_latent": ("tp",),  # Megatron's own down projections; TE's are not split
     "experts": ("ep",),
     "expert_mlp": ("etp",),
     "routed_tokens": ("edp", "ep", "etp"),  # still on the ranks that routed them

@@ -1,0 +1,73 @@
+import pytest
+
+from megasweep.sweeps.plan import plan
+from megasweep.sweeps.runs import model_of
+from megasweep.sweeps.sharding.explanation import explain
+from megasweep.sweeps.sharding.parameters import count_parameters
+from megasweep.sweeps.sharding.per_rank import RankParameters
+from tests.helpers import ROOT
+
+# What transformers builds from each architecture. GPT-126m is GPT-2 with 2048 positions.
+EXACT = {
+    "llama3_8b": 8_030_261_248,
+    "llama3_70b": 70_553_706_496,
+    "mixtral_8x7b": 46_702_792_704,
+    "qwen3_30b_a3b": 30_532_122_624,
+    "gpt_126m": 125_226_240,
+}
+# Table 2.1 of the GPT-3 paper, which rounds to two or three digits.
+ROUNDED = {
+    "gpt3_125m": 125e6,
+    "gpt3_350m": 350e6,
+    "gpt3_760m": 760e6,
+    "gpt3_1_3b": 1.3e9,
+    "gpt3_2_7b": 2.7e9,
+    "gpt3_6_7b": 6.7e9,
+    "gpt3_13b": 13e9,
+    "gpt3_175b": 175e9,
+}
+UNPUBLISHED = ("gpt_tiny", "llama_tiny", "moe_tiny")  # real ranks count these
+
+
+def model(name, *overrides):
+    return model_of(plan([f"model={name}", "hardware=h100", *overrides]).runs[0])
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("conf/model/*.yaml")), ids=lambda f: f.stem)
+def test_every_model_has_its_published_count(file):
+    if file.stem in EXACT:
+        assert model(file.stem).parameters == EXACT[file.stem]
+    elif file.stem not in UNPUBLISHED:
+        assert model(file.stem).parameters == pytest.approx(ROUNDED[file.stem], rel=0.02)
+
+
+def test_latent_attention_and_shared_experts_add_up_to_deepseek_v3():
+    sizes = (
+        "num_layers=61 hidden_size=7168 ffn_hidden_size=18432 num_attention_heads=128 "
+        "num_query_groups=null vocab_size=129280 num_experts=256 moe_ffn_hidden_size=2048 "
+        "moe_shared_expert_intermediate_size=2048 moe_layer_freq='[0]*3+[1]*58'"
+    )
+    deepseek = model("qwen3_30b_a3b", *(f"model.{size}" for size in sizes.split()))
+    args = {"multi_latent_attention": True, "q_lora_rank": 1536, "kv_lora_rank": 512}
+    assert count_parameters(deepseek, args) == 671_026_404_352
+
+
+@pytest.mark.parametrize("parity", ["true", "false"])
+def test_the_quick_count_is_the_explanations_for_every_layout(parity):
+    planned = plan(
+        [
+            *("model=moe_tiny", "hardware=h100", "gpus=8", f"parity={parity}"),
+            *("model.num_layers=8", "model.moe_layer_freq=3", "model.vocab_size=300"),
+            *("parallel.sp=auto", "parallel.ep=auto", "parallel.etp=auto", "parallel.vpp=1,2"),
+        ]
+    )
+    assert len(planned.runs) > 40
+    quick = RankParameters(planned.points[planned.runs[0].id][0])
+    for run in planned.runs:
+        explanation = explain(run)
+        stages = explanation.stages
+        assert quick(run.layout) == [(s.dense_parameters, s.expert_parameters) for s in stages]
+        assert sum(s.expert_parameters for s in stages) * run.ep * run.etp == 3 * 4 * 3 * 64 * 64
+        multiple = int(run.flag("--make-vocab-size-divisible-by") or 128) * run.tp
+        vocab = explanation.sharding.blocks[0].weights[0].global_shape[0]
+        assert vocab % multiple == 0 <= vocab - 300 < multiple
