@@ -14,7 +14,13 @@ from megasweep.sweeps.datasets import is_dataset
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.secrets import looks_secret
 
-_OPEN_SECTIONS = ("env.", "megatron.args.", "launcher.sbatch.", "launcher.report_sbatch.")
+_OPEN_SECTIONS = (
+    "env.",
+    "sharding.",
+    "megatron.args.",
+    "launcher.sbatch.",
+    "launcher.report_sbatch.",
+)
 _ONE_TEXT = re.compile(
     r"out|filter|parallel\.sizes|train\.split"
     r"|megatron\.args\.(split|window_size|pipeline.model.parallel.layout)"

@@ -136,6 +136,7 @@ class _Planner:
             self._environments.require_no_secret(settings.launcher.setup)
         _require_constant("out", self._first.out, settings.out)
         _require_constant("launcher", self._first.launcher, settings.launcher)
+        _require_constant("sharding", self._first.sharding, settings.sharding)
         find_trainer(settings.megatron.path, settings.image)  # an error even if nothing can run
         environment = self._environments.read(settings.env)
         for name, value in environment.secret.items():

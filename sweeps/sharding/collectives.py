@@ -39,6 +39,7 @@ class Traffic:
 def traffic_of(operation: Operation, sharding: Sharding) -> Traffic:
     work = _division_of_work(operation, sharding)
     forward: list[Collective] = []
+    again: list[Collective] = []
     backward: list[Collective] = []
     gradients, shapes = {}, {}
     for operand in operation.operands:
@@ -47,7 +48,7 @@ def traffic_of(operation: Operation, sharding: Sharding) -> Traffic:
         fetched = _steps(operand, stored, needed, sharding)
         forward += fetched
         if operation.regathers or operand.role == "weight":
-            backward += [replace(step, again=True) for step in fetched]
+            again += [replace(step, again=True) for step in fetched]
         left = _states(operation, operand, work, _PARTIAL)
         returned = _steps(operand, left, stored, sharding, outwards=True)
         if operand.role == "weight":
@@ -61,7 +62,7 @@ def traffic_of(operation: Operation, sharding: Sharding) -> Traffic:
     return Traffic(
         parallelism=sorted(styles, key=_STYLES.index),
         forward=forward + _steps(result, left, stored, sharding, outwards=True),
-        backward=_steps(result, stored, needed, sharding) + backward,
+        backward=_steps(result, stored, needed, sharding) + again + backward,
         gradients=gradients,
         working_shapes=shapes | {result.name: sharding.local_shape(result, needed)},
     )

@@ -70,7 +70,8 @@ def test_a_folders_run_is_explained_as_its_overrides_are(explain, tmp_path):
 
 def test_a_rejected_layout_and_a_bad_rule_give_their_reasons(explain):
     assert "4 heads are not divisible" in explain("gpus=8", "parallel.tp=8", "--json", expect=2)
-    assert "conflicts" in explain("+sharding.mlp=dp", expect=2)
+    assert "conflicts" in explain("sharding.mlp=dp", expect=2)
+    assert "sharding cannot vary" in explain("+sharding.embed=dp,cp", expect=2)
 
 
 def test_the_report_explains_the_fastest_run_of_each_model(tmp_path):
