@@ -16,7 +16,7 @@ from megasweep.sweeps.config_files import PRIMARY
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path, write_atomically
 from megasweep.sweeps.plan import plan
-from megasweep.sweeps.secrets import hide, secret_values
+from megasweep.sweeps.secrets import hide
 from megasweep.sweeps.trainer import find_trainer
 from megasweep.sweeps.versions import find_target
 from megasweep.terminal import say, warn
@@ -33,23 +33,26 @@ def main(arguments: list[str]) -> int:
     name = "imported" if args.file == "-" else _name(source)
     out = None if args.out == "-" else _destination(args.out, name, replace=args.force)
     draft.settings = {"model.name": _name(out) if out else name} | draft.settings
-    secrets = [*draft.secrets, *secret_values(os.environ)]
-    text = hide(config_text(draft), secrets)
+    text = config_text(draft)
     for warning in draft.warnings:
-        warn(hide(f"Warning: {warning}.", secrets))
+        warn(hide(f"Warning: {warning}.", draft.secrets))
     if out is None:
         say(text.rstrip())
         return 0
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, text)
-    try:
-        plan([], config_dir=str(out.parent), config_name=out.stem).require_runs()
-    except UsageError as error:
-        warn(f"Warning: it does not plan as it stands. {error}")
+    _warn_unless_it_plans(out)
     folder = os.path.relpath(out.parent) if out.is_relative_to(Path.cwd()) else str(out.parent)
     options = ["--config-dir", folder, "--config-name", out.stem]
     say(f"Wrote {out}, from {draft.origin}. To use it:\n  megasweep plan {shlex.join(options)}")
     return 0
+
+
+def _warn_unless_it_plans(out: Path) -> None:
+    try:
+        plan([], config_dir=str(out.parent), config_name=out.stem).require_runs()
+    except UsageError as error:
+        warn(f"Warning: it does not plan as it stands. {error}")
 
 
 def _parser() -> argparse.ArgumentParser:

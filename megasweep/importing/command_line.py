@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from megasweep.importing import world_size
@@ -14,10 +14,11 @@ from megasweep.importing.shell.statements import repaired
 from megasweep.importing.shell.variables import UNKNOWN, Variables
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.flag_table import Flag, history
-from megasweep.sweeps.secrets import looks_secret, secret_values
+from megasweep.sweeps.secrets import HIDDEN, looks_secret, secret_values
 
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:[=\s](.*))?", re.DOTALL)
 _VARIABLE = re.compile(r"([A-Z_][A-Z\d_]*)=(.*)", re.DOTALL)
+_TELLING = re.compile(r"num_layers|hidden_size|seq_length|micro_batch_size|\w+_model_parallel_size")
 _PRINTING = ("echo", "printf")
 _OTHER_TRAINER = re.compile(r"(?!pretrain_gpt|pretrain\.py).*\.py")
 _SET_BY_LAUNCHER = re.compile(
@@ -28,13 +29,19 @@ _UNSET = "the script does not say what this is; give it with --set NAME=VALUE"
 
 
 def mentions_flags(text: str) -> bool:
-    return any(_is_megatrons(word) for word in re.findall(r"--[\w-]+", repaired(text)))
+    return _is_enough(re.findall(r"--[\w-]+", repaired(text)))
+
+
+def _is_enough(words: list[str]) -> bool:
+    """Megatron's warnings in a log name flags too, but never these."""
+    return any(_TELLING.fullmatch(_name(word) or "") for word in words)
 
 
 def read_script(draft: Draft, text: str, given: Mapping[str, str]) -> None:
     text, variables = repaired(text), Variables()
     sbatch = world_size.sbatch_options(text)
-    for name, value in (world_size.slurm_variables(sbatch) | dict(given)).items():
+    here = {"HOME": str(Path.home()), "PWD": str(Path.cwd())}  # no other variable is inherited
+    for name, value in (here | world_size.slurm_variables(sbatch) | dict(given)).items():
         variables.assign(name, [value])
     script = Script(variables)
     script.read(text)
@@ -62,7 +69,7 @@ def read_command(draft: Draft, words: list[str], env: Mapping[str, str], sbatch:
     draft.gpus, per_node = world_size.ranks(launcher, sbatch, env)
     if per_node and draft.gpus and draft.gpus > per_node:
         draft.settings["hardware.gpus_per_node"] = per_node
-    if launcher and _OTHER_TRAINER.fullmatch(program := PurePath(launcher[-1]).name):
+    if launcher and _OTHER_TRAINER.fullmatch(program := Path(launcher[-1]).name):
         draft.notes.append(f"the command runs {program}, but megasweep trains as pretrain_gpt.py")
 
 
@@ -85,7 +92,7 @@ def _training_command(commands: list[Command], draft: Draft) -> Command:
     counted = [
         (sum(map(_is_megatrons, command.words)), command)
         for command in commands
-        if command.words[0] not in _PRINTING
+        if command.words[0] not in _PRINTING and _is_enough(command.words)
     ]
     most, command = max(counted, key=lambda pair: pair[0], default=(0, None))
     if not most or command is None:
@@ -129,7 +136,7 @@ def _read_flags(draft: Draft, words: list[str]) -> None:
         if "_" in spelling and flag is None:
             draft.notes.append(f"--{spelling} will be passed as --{spelling.replace('_', '-')}")
     shown = [word.replace(UNKNOWN, "") for word in strays if word not in ("", f"{UNKNOWN}${{@}}")]
-    if shown:
+    if shown := [HIDDEN if looks_secret("", word) else word for word in shown]:
         draft.notes.append(f"these words belong to no flag, and are ignored: {listed(shown)}")
 
 

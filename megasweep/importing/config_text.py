@@ -65,4 +65,5 @@ def _value(value: object) -> str:
     if _WORD.fullmatch(value) and yaml.safe_load(value) == value:
         return value
     escaped = _INTERPOLATION.sub(lambda found: found[1] * 2 + r"\${", value)
-    return yaml.safe_dump(escaped, default_style='"', width=2**31, allow_unicode=True).strip()
+    quote = "'" if value.isprintable() else '"'
+    return yaml.safe_dump(escaped, default_style=quote, width=2**31, allow_unicode=True).strip()

@@ -17,8 +17,18 @@ _NOT_SETTINGS = re.compile(
     r"(local_)?rank|world_size|data_parallel_size|params_dtype|consumed_\w+|skipped_train_samples"
     r"|(transformer|virtual)_pipeline_model_parallel_size|encoder_(num_layers|seq_length)"
     r"|padded_vocab_size|tokenizer_size|use_dist_ckpt|exit_signal|async_strategy|_\w+"
-    r"|\w+_(num_weight_shards|weight_remat_size)|gtp_weight_remat_size"
+    r"|\w+_(num_weight_shards|weight_remat_size)|inprocess_active_world_size|inference_\w+"
+    r"|async_tensor_model_parallel_allreduce"
 )
+# Options of a feature, which say nothing while it is off.
+_FEATURES = {
+    "moe_": "num_experts",
+    "megatron_fsdp_": "use_megatron_fsdp",
+    "linear_": "experimental_attention_variant",
+    "manual_gc_": "manual_gc",
+    "one_logger_": "enable_one_logger",
+    "profile_": "profile",
+}
 _NOTHING = re.compile(r"None|False|0(\.0)?$|\[\]|\{\}|$")
 _TORCH_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "uint8": "fp8"}
 _ENUM = re.compile(r"<?\b[A-Z]\w+\.(\w+)(?:: [^>]*>)?")
@@ -61,7 +71,6 @@ def _implied(a: Arguments) -> set[str]:
     causes = {
         "kv_channels": heads and a.size("kv_channels") == (a.size("hidden_size") or 0) / heads,
         "num_query_groups": a.flag("group_query_attention") is False,
-        "moe_ffn_hidden_size": (a.size("num_experts") or 1) == 1,
         "start_weight_decay end_weight_decay": a.word("weight_decay_incr_style") == "constant",
         "dataloader_type": a.word("dataloader_type") == "single",
         "overlap_p2p_comm align_param_gather": not a.size("virtual_pipeline_model_parallel_size"),
@@ -76,7 +85,9 @@ def _implied(a: Arguments) -> set[str]:
         "use_custom_fsdp": a.flag("use_megatron_fsdp"),
         "model_parallel_size": "pipeline_model_parallel_size" in a.printed,
     }
-    return {name for names, is_implied in causes.items() if is_implied for name in names.split()}
+    derived = {name for names, holds in causes.items() if holds for name in names.split()}
+    off = tuple(start for start, name in _FEATURES.items() if a.word(name) in (None, "False"))
+    return derived | {name for name in a.printed if name.startswith(off)}
 
 
 def _setters(draft: Draft) -> dict[str, list[Flag]]:
@@ -97,7 +108,7 @@ def _read_argument(draft: Draft, arguments: Arguments, name: str, flags: list[Fl
     elif flags[0].is_switch:
         kind = "on" if text.startswith("True") else "off" if text.startswith("False") else None
         flag = next((flag for flag in flags if flag.kind == kind), None)
-        if flag and flag.default != (kind == "on"):
+        if flag and (kind == "on") not in [flag.default for flag in flags]:
             draft.flags[flag.name] = True
     elif (value := _value(arguments, name, flags[0])) not in (None, []):
         is_exact = flags[0].name in FLAG_HOMES or arguments.flag(_ALWAYS_STATED.get(name, ""))
@@ -109,6 +120,8 @@ def _read_argument(draft: Draft, arguments: Arguments, name: str, flags: list[Fl
 def _read_foreign(draft: Draft, name: str, text: str) -> None:
     if _NOTHING.match(text):
         return
+    if name in OLD_NAMES and (number := re.match(r"\d+(\.\d+)?(e-?\d+)?", text)):
+        text = number[0]
     draft.flags[name] = True if text.startswith("True") else _literal(text)
     if name not in OLD_NAMES and draft.target.own_definition(name) is None:
         draft.leave_out(name, _FOREIGN)

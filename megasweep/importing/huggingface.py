@@ -16,9 +16,20 @@ _FAMILIES: dict[str, dict[str, Any]] = {  # with what a file means by leaving a 
     "mixtral": _MISTRAL
     | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "norm_topk_prob": True},
     "qwen2": {"num_key_value_heads": 32},
-    "qwen2_moe": {"num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4},
+    "qwen2_moe": {
+        "num_key_value_heads": 16,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+        "shared_expert_intermediate_size": 5632,
+    },
     "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
-    "qwen3_moe": {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
+    "qwen3_moe": {
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
 }
 _LLAMA3_SCALING = {
     "low_freq_factor": 1,

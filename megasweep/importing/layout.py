@@ -1,6 +1,7 @@
 """The source's one layout, with Megatron's defaults where megasweep's differ."""
 
 import math
+import re
 
 from megasweep.importing.draft import ARGS, Draft
 from megasweep.sweeps import stages
@@ -17,6 +18,9 @@ def place_layout(draft: Draft) -> None:
     _experts(draft, tp)
     _stages(draft, pp)
     _recompute(flags)
+    if flags.get("optimizer") == "sgd":
+        for flag in ("use_distributed_optimizer", "overlap_param_gather"):
+            draft.leave_out(flag, "Megatron no longer shards SGD; this changes only the memory")
     size = {axis: flags.get(AXIS_FLAGS[axis]) or 1 for axis in ("cp", "ep", "etp")}
     smallest = pp * math.lcm(tp * size["cp"], size["ep"] * size["etp"])
     if draft.gpus is None:
@@ -25,6 +29,8 @@ def place_layout(draft: Draft) -> None:
     if "micro_batch_size" not in flags:
         draft.notes.append("micro_batch_size is not given, and is taken to be 1")
     dp = max(settings["gpus"] // (tp * pp * size["cp"]), 1)
+    if sizes := re.findall(r":(\d{1,9})", str(flags.get("step_batch_size_schedule"))):
+        flags["global_batch_size"] = max(int(sizes[-1]), 1)
     flags.setdefault("global_batch_size", flags.setdefault("micro_batch_size", 1) * dp)
 
 

@@ -30,12 +30,14 @@ def modernise(flags: dict[str, Any]) -> None:
     if flags.get("num_key_value_heads", heads) != heads:
         flags["group_query_attention"] = True
     for old, new in _RENAMED.items():
-        if isinstance(value := _number(flags.get(old)), int | float):
+        if (number := _number(flags.get(old))) is not None:
             del flags[old]
-            flags.setdefault(new, value)
+            flags.setdefault(new, number)
     for old, (new, value) in _SWITCHES.items():
         if flags.pop(old, None):
             flags[new] = value
+    if flags.pop("no_position_embedding", None):
+        flags.setdefault("position_embedding_type", "none")
     if str(flags.get("normalization")) in _NORMS:
         flags["normalization"] = _NORMS[flags["normalization"]]
     if flags.get("num_experts") in (0, 1):  # DeepSpeed's way to say none

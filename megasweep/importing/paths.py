@@ -53,7 +53,7 @@ def _data(draft: Draft) -> None:
         return
     del flags["data_path"]
     draft.settings["data.path"] = blend.argv[0] if len(blend.argv) == 1 else list(blend.argv)
-    _, validation, *_ = [*draft.settings["train.split"].split(","), "0"]
+    validation = f"{draft.settings['train.split']},0".split(",")[1]
     if not validation.strip("0."):  # Megatron then skips validation
         draft.settings["train.eval_iters"] = 0
 
@@ -64,7 +64,8 @@ def _tokenizer(draft: Draft) -> None:
     kind = flags.get("tokenizer_type", "GPT2BPETokenizer")
     size = draft.tokenizer_size or flags.get("vocab_size")
     if kind == "NullTokenizer":
-        del flags["tokenizer_type"]
+        for flag in ("tokenizer_type", *_TOKENIZER_FILES):
+            flags.pop(flag, None)
         size = draft.tokenizer_size or (size and draft.target.tokenizer_size(size))
     elif (files := [flags[k] for k in _TOKENIZER_FILES if k in flags]) and all(map(_exists, files)):
         flags["tokenizer_type"] = kind

@@ -16,6 +16,8 @@ def place_schedule(draft: Draft) -> None:
     for flag in ("rampup_batch_size", "step_batch_size_schedule"):
         draft.leave_out(flag, "megasweep counts steps, so the global batch is constant")
     _count_steps(draft)
+    if flags.get("eval_iters", 0) < 0:  # Megatron then evaluates nothing
+        flags["eval_iters"] = 0
     if "split" in flags:  # Megatron picks out the numbers, whatever is between them
         flags["split"] = ",".join(re.findall(r"[.\d]+", str(flags["split"])))
     elif "data_path" in flags:

@@ -1,7 +1,6 @@
 """Move a source's flags to the settings that they amount to."""
 
 import dataclasses
-from typing import Any
 
 from megasweep.importing.draft import ARGS, Draft, listed
 from megasweep.importing.layout import place_layout
@@ -9,12 +8,12 @@ from megasweep.importing.old_names import modernise
 from megasweep.importing.paths import place_paths
 from megasweep.importing.precision import place_precision
 from megasweep.importing.schedule import place_schedule
+from megasweep.importing.secrets import leave_out_secrets
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.flag_homes import AXIS_FLAGS, home_of
 from megasweep.sweeps.flag_table import history
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.model import Model
-from megasweep.sweeps.secrets import looks_secret
 
 _REQUIRED = [f.name for f in dataclasses.fields(Model) if f.default is dataclasses.MISSING]
 _AXIS_DEFAULTS = {f"parallel.{axis}": Layout._field_defaults[axis] for axis in AXIS_FLAGS}
@@ -27,7 +26,7 @@ _FSDP = ("use_torch_fsdp2", "use_megatron_fsdp", "use_custom_fsdp")
 
 
 def translate_training(draft: Draft) -> None:
-    _leave_out_secrets(draft)
+    leave_out_secrets(draft)
     modernise(draft.flags)
     for flag in _SIZES:
         if not isinstance(size := draft.flags.get(flag, 1), int) or size < 1:
@@ -36,6 +35,8 @@ def translate_training(draft: Draft) -> None:
         place(draft)
     if any(map(draft.flags.get, _FSDP)):  # which refuses megasweep's default of 1
         draft.settings.setdefault("env.CUDA_DEVICE_MAX_CONNECTIONS", None)
+    if draft.flags.get("cross_entropy_fusion_impl") == "te" and draft.target.release >= (0, 18):
+        draft.leave_out("cross_entropy_fusion_impl", "Megatron refuses te here from 0.18 on")
     translate_model(draft)
 
 
@@ -56,23 +57,6 @@ def translate_model(draft: Draft) -> None:
         if _AXIS_DEFAULTS.get(key) != meant:
             draft.settings[key] = meant
     flags.clear()
-
-
-def _leave_out_secrets(draft: Draft) -> None:
-    for flag, value in list(draft.flags.items()):
-        name = "" if history(flag) or not isinstance(value, str) else flag
-        if looks_secret(name, str(value)):
-            draft.secrets.append(str(draft.flags.pop(flag)))
-            draft.leave_out_secret(ARGS + flag)
-    given: dict[str, Any] = {ARGS + flag: value for flag, value in draft.flags.items()}
-    for key, value in (given | draft.settings).items():
-        if any(secret in str(value) for secret in draft.secrets) and not isinstance(value, int):
-            draft.flags.pop(key.removeprefix(ARGS), None)
-            draft.settings.pop(key, None)
-            draft.leave_out_secret(key)
-    for key, entry in draft.left_out.items():
-        if looks_secret("" if history(key.removeprefix(ARGS)) else key, str(entry.value)):
-            draft.leave_out_secret(key)
 
 
 def _check_against_target(draft: Draft) -> None:

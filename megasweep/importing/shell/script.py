@@ -12,6 +12,7 @@ from megasweep.sweeps.errors import UsageError
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _DECLARING = ("export", "declare", "local", "readonly", "typeset")
 _SHELL = re.compile(r"(.*/)?(ba|z|da)?sh")
+_RUNS_ITS_INPUT = re.compile(rf"sbatch|{_SHELL.pattern}")
 _OPENING = ("if", "case", "for", "while", "until")
 _KEYWORDS = (*_OPENING, "then", "elif", "else", "do", "fi", "esac", "done", "{", "}")
 _MOST_EVALUATED = 100
@@ -158,6 +159,8 @@ class Script:
             words.pop(0)
         fields = [field for word in words for field in self.variables.fields(word)]
         outer = within.words if within else []
+        if statement.here_document and fields and _RUNS_ITS_INPUT.fullmatch(fields[0]):
+            fields += ["sh", "-c", self.variables.text(statement.here_document)]
         if (start := _start_of_inner_script(fields)) is not None:
             self._evaluated += 1
             if self._evaluated > _MOST_EVALUATED:

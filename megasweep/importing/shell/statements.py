@@ -1,6 +1,7 @@
 """Split a script into statements, and those into words that are not yet expanded."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -21,7 +22,7 @@ _REPAIRS = (
 )
 _SKIPPED = re.compile(r"(?:[ \t]|\\\n|#.*)+")
 _OPERATOR = re.compile(r"&&|\|\||;;|\|&|[\n;|()]|&(?!>)")
-_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*["'\\]?(\w+)["']?""")
+_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*(["'\\]?)(\w+)["']?""")
 _REDIRECTION = re.compile(r"(?:\d?>[>&|]?|&>>?|\d?<<<|\d?<&?)[ \t]*")
 _ARRAY = re.compile(r"\w+\+?=\(")
 _CLOSERS = {'"': '"', "`": "`", "$(": ")", "${": "}", "(": ")"}
@@ -33,6 +34,7 @@ class Statement:
     line: int
     words: list[str] = field(default_factory=list)
     array: list[str] | None = None  # the items, where the last word is `NAME=` or `NAME+=`
+    here_document: str | None = None  # as a word
     end: str = "\n"
 
 
@@ -48,7 +50,9 @@ def statements(text: str) -> Iterator[Statement]:
         if not current.words:
             current.line = line
         in_test = "[[" in current.words and "]]" not in current.words
-        if _ARRAY.fullmatch(token):
+        if token.startswith("<<"):
+            current.here_document = token[2:]
+        elif _ARRAY.fullmatch(token):
             current.words.append(token[:-1])
             current.array = _items(tokens, line)
         elif _OPERATOR.fullmatch(token) and not (in_test and token in _TEST_OPERATORS):
@@ -71,26 +75,35 @@ def _items(tokens: Iterator[tuple[str, int]], line: int) -> list[str]:
 
 
 def _tokens(text: str) -> Iterator[tuple[str, int]]:
-    """Words and operators, without comments, redirections and here-documents."""
-    at, line, terminator = 0, 1, None
+    """Words, operators and `<<` with a here-document, without comments and redirections."""
+    at, line, opening = 0, 1, None
     while at < len(text):
         start = at
         if found := _SKIPPED.match(text, at):
             at = found.end()
         elif found := _HERE_DOCUMENT.match(text, at):
-            at, terminator = found.end(), found[1]
+            at, opening = found.end(), found
         elif found := _OPERATOR.match(text, at) or _ARRAY.match(text, at):
             at = found.end()
+            if opening and found[0] == "\n":
+                document, at = _here_document(text, at, opening)
+                opening = None
+                yield f"<<{document}", line
             yield found[0], line
-            if terminator and found[0] == "\n":
-                last = re.compile(rf"^\s*{terminator}$", re.MULTILINE).search(text, at)
-                at, terminator = last.end() if last else len(text), None
         elif found := _REDIRECTION.match(text, at):
             at = _word_end(text, found.end())
         else:
             at = _word_end(text, at)
             yield text[start:at], line
         line += text.count("\n", start, at)
+
+
+def _here_document(text: str, at: int, opening: re.Match[str]) -> tuple[str, int]:
+    """The word that expands as the document would, and where the document ends."""
+    last = re.compile(rf"^[ \t]*{opening[2]}$", re.MULTILINE).search(text, at)
+    body = text[at : last.start() if last else None]
+    word = shlex.quote(body) if opening[1] else '"{}"'.format(body.replace('"', r"\""))
+    return word, last.end() if last else len(text)
 
 
 def _word_end(text: str, at: int) -> int:

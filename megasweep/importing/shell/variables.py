@@ -12,7 +12,7 @@ UNKNOWN = "\ue000"  # precedes the text of an unset variable, or of a command's 
 _SPLIT, _QUOTED = "\ue001", "\ue002"
 _UNSET = re.compile(rf"{UNKNOWN}+\$\{{[\w@*#]+\}}")
 _PLAIN = re.compile(r"\$([A-Za-z_]\w*|[\d@*#])")
-_BRACED = re.compile(r"(\w+|[@*#])(?:\[([@*]|\d+)\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
+_BRACED = re.compile(r"(\w+|[@*#])(?:\[([@*]|\d{1,9})\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
 _LONGEST = 2**20
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -61,7 +61,7 @@ class Variables:
 
     def _part(self, part: str, *, in_quotes: bool, splits: bool) -> str:
         if len(part) == 1 or part[0] == "(":
-            return part
+            return _SPLIT if splits and part.isspace() else part
         if part[0] == "\\":
             is_escape = not in_quotes or part[1] in '$`"\\\n'
             return part[1].strip("\n") if is_escape else part
@@ -71,30 +71,33 @@ class Variables:
             mark = _QUOTED * (not part.endswith('[@]}"'))  # an empty array is no word at all
             return mark + self._expanded(part[1:-1], in_quotes=True, splits=False)
         if part.startswith("$(("):
-            value = self._arithmetic(part[2:-1])
-        elif part.startswith("${"):
-            value = self._parameter(part[2:-1])
-        else:
-            value = f"{UNKNOWN}$(...)"
-        return re.sub(r"\s+", _SPLIT, value) if splits else value
+            return self._arithmetic(part[2:-1])
+        if part.startswith("${"):
+            return self._parameter(part[2:-1], splits=splits)
+        return f"{UNKNOWN}$(...)"
 
-    def _parameter(self, inside: str) -> str:
+    def _parameter(self, inside: str, *, splits: bool) -> str:
         found = _BRACED.fullmatch(inside)
         if not found:
             return f"{UNKNOWN}${{{''.join(inside.split())}}}"
-        name, index, test, other = found.groups()
+        name, index, test, other = found.groups("")
+        value = self._value(name, index)
+        is_set = value is not None and (bool(as_run(value)) or ":" not in test)
+        if test.endswith("=") and not is_set:
+            self.assign(name, [value := self.text(other)])
+        elif test.endswith("+") or (test.endswith("-") and not is_set):
+            is_used = is_set or test.endswith("-")
+            return self._expanded(other, in_quotes=False, splits=splits) if is_used else ""
+        if value is None:
+            return f"{UNKNOWN}${{{name}}}"
+        return re.sub(r"\s+", _SPLIT, value) if splits else value
+
+    def _value(self, name: str, index: str) -> str | None:
         self.read.add(name)
-        items = self.values.get(name)
-        chosen = items if items is None or index in ("@", "*") else items[int(index or 0) :][:1]
-        value = None if chosen is None else (" " if index == "*" else _SPLIT).join(chosen)
-        is_set = value is not None and (bool(as_run(value)) or ":" not in (test or ""))
-        if test and test[-1] == "+":
-            return self.text(other) if is_set else ""
-        if test and test[-1] in "-=" and not is_set:
-            value = self.text(other)
-            if test[-1] == "=":
-                self.assign(name, [value])
-        return f"{UNKNOWN}${{{name}}}" if value is None else value
+        if (items := self.values.get(name)) is None:
+            return None
+        chosen = items if index in ("@", "*") else items[int(index or 0) :][:1]
+        return (" " if index == "*" else _SPLIT).join(chosen)
 
     def _arithmetic(self, expression: str) -> str:
         try:

@@ -1,0 +1,78 @@
+"""The script reader, against bash itself where bash decides the answer."""
+
+import subprocess
+
+import pytest
+
+from megasweep.importing import world_size
+from megasweep.importing.shell.script import Script
+from megasweep.importing.shell.statements import repaired
+from megasweep.importing.shell.variables import UNKNOWN, Variables
+from megasweep.sweeps.errors import UsageError
+
+SCRIPTS = [
+    """A=1 B="x  y"; C='$A'; show $A $B "$B" $C "${A}0" \\$A "" a\\ b # no $A""",
+    """show ${U:-"a b"} "${U:-a b}" ${V:=3} $V ${V:+on} ${W:+off}; E=; show "${E-x}" ${E:-y}""",
+    """A=(\n --a 1 # it's one\n "--b 2"\n)\nA+=(c); E=()\nshow ${A[@]}; show "${A[@]}" "${E[@]}" "${A[*]}" ${A[2]}""",  # noqa: E501
+    """O="--a 1 \\\n --b"; O="$O --c"; O+=" d"; show $O \\\n  --e > /dev/null 2>&1 | cat""",
+    """N=4; G=8; show $((N * $G)) $(( (N + 1) % 3 - 2**3 )) $(($G/3))""",
+    """S=7B\nif [ $S = 1B ]; then L=1\nelif [[ $S == 7* && -z "$U" ]]; then L=2\nelse L=3; fi; show $L""",  # noqa: E501
+    """if [ 1 -gt 2 ] || [ ! a = b ]; then if false; then A=1; else A=2; fi; else A=3; fi; show $A""",  # noqa: E501
+    """case b in a) X=1;; b|c)\n X=2\n ;;\n *) X=3;; esac; case z in (y) Y=1;; *) Y=2; esac; show $X $Y""",  # noqa: E501
+    """[ a = b ] && X=1; [ a = b ] || Y=2; A=$U; show ${X:-0} $Y ${A:-none}""",
+    """C="show --a 'b c'"; eval $C; eval "$C d"; cat <<EOF >/dev/null\nshow it's\nEOF\nshow last""",
+    """A=1\nbash <<EOF\nB=2\nshow "$A 0" \\$B\nEOF\nbash -e -c "show $A; show 'x y'" """,
+]
+
+
+def read(text):
+    script = Script(Variables())
+    script.read(repaired(text))
+    return script
+
+
+@pytest.mark.parametrize("text", SCRIPTS)
+def test_words_expand_as_in_bash(text, tmp_path):
+    show = """show() { { printf '<%s>' "$@"; echo; } >> shown; }; export -f show\n"""
+    subprocess.run(["bash", "-c", show + text], check=True, env={"PATH": "/usr/bin:/bin"})
+    shown = [c.words[c.words.index("show") + 1 :] for c in read(text).commands if "show" in c.words]
+    ours = ["".join(f"<{word}>" for word in words) for words in shown]
+    assert ours == (tmp_path / "shown").read_text().splitlines()
+
+
+def test_what_only_a_run_would_know_is_marked():
+    script = read("A=$(nproc --all)\nif [ -f x ]; then B=1; fi\nsource env.sh\nshow $A `id` $B c")
+    assert [UNKNOWN in word for word in script.commands[0].words[1:]] == [True, True, True, False]
+    assert ["line 2" in script.doubts[0], "line 3" in script.doubts[1]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('A=1\nshow "x', '" on line 2 is never closed'),
+        ("A=(1 2", "array on line 1"),
+        ("A=xx\n" + "A=$A$A\n" * 40, "grows beyond"),
+        ("A='eval $A'; eval $A", "without end"),
+    ],
+)
+def test_a_broken_script_is_refused(text, message):
+    with pytest.raises(UsageError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "sbatch", "ranks"),
+    [
+        ("torchrun --nproc_per_node 8 --nnodes=4", "", (32, 8)),
+        ("python -m torch.distributed.run --nproc-per-node=2", "", (2, 2)),
+        ("srun torchrun --nproc_per_node=gpu", "-N 2 --gres=gpu:h100:4", (8, 4)),
+        ("srun torchrun --nproc_per_node 8", "--nodes=3 --ntasks-per-node=1", (24, 8)),
+        ("torchrun --nproc_per_node 8 --nnodes $N", "", (None, 8)),
+        ("srun -l python", "--nodes=16 --ntasks-per-node=8", (128, 8)),
+        ("srun -n64 python", "", (64, None)),
+        ("mpirun -np 6 python", "", (6, None)),
+        ("python", "", (None, None)),
+    ],
+)
+def test_launchers_give_the_ranks(launcher, sbatch, ranks):
+    assert world_size.ranks(launcher.split(), sbatch.split(), {}) == ranks
