@@ -1,5 +1,6 @@
 """Carry out a rehearsal, and say what it showed and what it could not."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -28,6 +29,10 @@ def rehearse(rehearsal: Rehearsal) -> int:
     from megasweep.execution import run_locally  # `plan` has no use for submitit
 
     real = rehearsal.real
+    if real.rejected:
+        say(f"{count(len(real.rejected), 'point')} rejected; `megasweep plan` says why.")
+    for warning in real.warnings:
+        say(warning)
     say(f"Rehearsing {count(len(real.runs), 'run')}. First, Megatron's parser reads their flags.")
     if refused := _refused(rehearsal):
         for complaint, jobs in refused.items():
@@ -36,7 +41,8 @@ def rehearse(rehearsal: Rehearsal) -> int:
     if not rehearsal.plan.runs:
         describe_limits(rehearsal)
         return _EXIT_INCONCLUSIVE
-    return run_locally(rehearsal.plan, lambda folder, runs: _conclude(rehearsal, folder, runs))
+    small = dataclasses.replace(rehearsal.plan, rejected=[])
+    return run_locally(small, lambda folder, runs: _conclude(rehearsal, folder, runs))
 
 
 def _refused(rehearsal: Rehearsal) -> dict[str, list[Job]]:
@@ -78,6 +84,8 @@ def _verdict(state: State) -> str:
 
 
 def describe_plan(rehearsal: Rehearsal) -> None:
+    for warning in rehearsal.real.warnings:
+        say(warning)
     say(f"\nThis rehearses {count(len(rehearsal.real.runs), 'run')}, in {rehearsal.plan.out}")
     for run in rehearsal.plan.runs:
         say(f"  {run.name}\n    for {_names(rehearsal.stands_for[run.id])}")

@@ -59,7 +59,7 @@ def _one_split_smaller(at: Layout, args: Args, *, keeps_pp: bool) -> list[Layout
         else:  # a divisor still divides the heads and the experts
             smaller = max(divisors(size)[1:-1], default=size)
         if smaller < size:
-            options.append(at._replace(**{axis: smaller}))
+            options.append(Layout._make((at._asdict() | {axis: smaller}).values()))
     return options
 
 

@@ -14,8 +14,9 @@ from megasweep.sweeps.settings import Hardware, Launcher, Parallel, Settings
 from megasweep.sweeps.trainer import find_trainer
 from megasweep.sweeps.versions import WHEEL_RELEASE
 
-STEPS = 3
+_STEPS = 3
 _TIMEOUT_MIN = 20
+_LOSS_SCALE = 128
 _SEED = 1234  # for all, so that repeats are rehearsed once
 _EMULATED_RECIPES = (None, "delayed", "tensorwise")
 _ORDERED_LAUNCHES = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -51,7 +52,7 @@ def on_cpu(real: Settings, out: Path) -> Settings:
         data=replace(real.data, path=None),
         train=replace(
             train,
-            train_iters=STEPS,
+            train_iters=_STEPS,
             seed=_SEED,
             lr_warmup_iters=min(train.lr_warmup_iters, 1),
             eval_iters=min(train.eval_iters, 1),
@@ -63,10 +64,17 @@ def on_cpu(real: Settings, out: Path) -> Settings:
             real.megatron,
             path=real.megatron.path if is_here else None,
             version=real.megatron.version if is_here and real.megatron.path else None,
-            args={k: v for k, v in _given(real) if not _why_left_out(real, k, v)},
+            args=_kept_flags(real),
         ),
         env=env | {_ORDERED_LAUNCHES: 1},  # Megatron takes the CPU for a GPU that needs it
     )
+
+
+def _kept_flags(real: Settings) -> dict[str, Scalar | list[Scalar] | None]:
+    kept = {flag: value for flag, value in _given(real) if not _why_left_out(real, flag, value)}
+    if real.dtype == "fp16":  # from Megatron's 2^32, all the steps would overflow and be skipped
+        kept["initial_loss_scale"] = kept.get("min_loss_scale", _LOSS_SCALE)
+    return dict(kept)
 
 
 def _given(settings: Settings) -> Iterator[tuple[str, Scalar | list[Scalar]]]:
@@ -137,10 +145,9 @@ def settings_left_out(real: Settings) -> Iterator[str]:
     for flag, value in _given(real):
         if why := _why_left_out(real, flag, value):
             yield f"megatron.args.{flag}: it {why}"
-    for name, value in real.env.items():
-        is_unread = is_for_gpus(name) and (name, str(value)) != (_ORDERED_LAUNCHES, "1")
-        is_dropped = is_for_the_cluster(name, has_image=bool(real.image))
-        if value is not None and (is_unread or is_dropped):
+    for name in (name for name, text in real.env.items() if text is not None):
+        is_unread = is_for_gpus(name) and (name, str(real.env[name])) != (_ORDERED_LAUNCHES, "1")
+        if is_unread or is_for_the_cluster(name, has_image=bool(real.image)):
             yield f"env.{name}: it is for the cluster or its GPUs"
 
 

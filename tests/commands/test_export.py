@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -148,6 +149,20 @@ def test_sbatch_carries_the_site_that_a_folder_was_launched_with(execute, tmp_pa
     (mounts,) = (word for word in run["argv"] if word.startswith("--container-mounts="))
     assert f"{tmp_path}/my run:{tmp_path}/my run," in mounts
     assert run["env"]["FROM_SETUP"] == "1"
+
+
+def test_apptainer_sees_the_folders_that_the_run_needs(execute, tmp_path):
+    image = ["image=docker://mine", "launcher.container=apptainer", "launcher.mounts=[/data]"]
+    _, (_, run) = execute(*ONE_GPU, *image)
+    argv = run["argv"]
+    assert (run["name"], argv[:2]) == ("apptainer", ["exec", "--nv"])
+    assert after(argv, "--mount") == "type=bind,src=/data,dst=/data"
+    assert {value for flag, value in itertools.pairwise(argv) if flag == "--bind"} == {
+        str(tmp_path / "my run"),
+        after(argv, "--pretrained-checkpoint"),
+        after(argv, "--wheel"),
+    }
+    assert argv.index("docker://mine") < argv.index("CUDA_DEVICE_MAX_CONNECTIONS=1")
 
 
 def test_a_failed_set_up_line_ends_the_script(execute):

@@ -14,6 +14,10 @@ def test_rounding_keeps_three_or_two_mantissa_bits_and_saturates():
     assert round_to_fp8(values, one, E5M2).tolist() == [1, 1.25, 57344, -57344, 1.75 * 2**-14]
 
 
+def test_an_expert_may_be_sent_no_token():
+    assert CurrentScaler(E4M3, None).round(torch.zeros(0, 8)).shape == (0, 8)
+
+
 def test_current_scaling_fits_any_magnitude():
     values = torch.tensor([448.0, 1.1, 0.0]) * 2**-30
     assert (CurrentScaler(E4M3, None).round(values) * 2**30).tolist() == [448, 1.125, 0]
