@@ -16,7 +16,8 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.versions import Target
 
 _LONGEST_SCRIPT = 2**20
-_JSON = re.compile(r"""\s*(\{\s*("|\}|$)|\[\s*")""")
+_JSON = re.compile(r"""\s*(\{\s*("|\}|$)|\[\s*"[^"]*"\s*,)""")  # but not `[ "$A" = b ]`
+_AROUND_JSON = re.compile(r"^[ \t]*(```|//|#).*", re.MULTILINE)
 _DUMP_LINE = re.compile(r" \.{4,} \S")
 _BANNER = "-------- arguments --------\n"
 _WHAT_IT_TAKES = (
@@ -34,8 +35,8 @@ def read_source(
     launches = read_log(path)
     if dumps := list(filter(has_dump, launches)) or _bare_dump(text):
         read_dump(draft, _chosen(dumps, launch, draft))
-    elif _JSON.match(text):
-        content = _json(text)
+    elif _JSON.match(bare := _AROUND_JSON.sub("", text)):
+        content = _json(bare)
         if isinstance(content, dict):
             huggingface.read_config(draft, content)
             translate_model(draft)

@@ -180,7 +180,8 @@ def test_a_hugging_face_config_gives_the_built_in_model(imported, name):
         found = {k: v for k, v in run.settings.items() if k.startswith("model.")}
         return {"model.norm_epsilon": 1e-5, "model.max_position_embeddings": 4096} | found
 
-    config = imported(json.dumps(CONFIGS[name] | {"max_position_embeddings": 4096}))
+    text = json.dumps(CONFIGS[name] | {"max_position_embeddings": 4096}, indent=2)
+    config = imported(f"```json\n{text}\n```" if name == "llama3_8b" else text)
     (built_in,) = plan([f"model={name}", "model.seq_length=4096", "hardware=h100"]).runs
     assert model(config.run("hardware=h100")) == model(built_in)
 
@@ -193,6 +194,7 @@ def test_a_hugging_face_config_gives_the_built_in_model(imported, name):
         (b'{"model_type": "t5"}', "model_type is t5"),
         (b'{"model_type": "llama", "hidden_size": -1}', "hidden_size: input should be greater"),
         (b'{\n"model_type": "llama",\n}', "Line 3 is not valid JSON"),
+        (b'[ "$A" = b ] && x.py --num-layers 4', "no command"),
         (b"echo --num-layers 4", "no command"),
         (b"x.py --num-layers 4 --tensor-model-parallel-size 0", "needs a positive integer"),
         (b"--num-layers " + b"$(" * 5000, "nested too deeply"),
