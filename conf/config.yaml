@@ -111,6 +111,20 @@ hardware:
   peak_tflops: null # dense bf16, which MFU is measured against
   gpus_per_node: 8 # launcher.gpus_per_node replaces it
   gpu_name: null # a regular expression that recognises this GPU in nvidia-smi's output
+  # Step times are predicted where these three and peak_tflops are set. Each is for one GPU, one way.
+  memory_gb_s: null
+  node_link_gb_s: null
+  network_gb_s: null
+  # What a run gets of those peaks. `megasweep fit` finds yours.
+  matmul_efficiency: 0.75
+  attention_efficiency: 0.5
+  memory_efficiency: 0.8
+  node_link_efficiency: 0.7
+  network_efficiency: 0.8
+  node_link_latency_us: 10
+  network_latency_us: 30
+  launch_us: 30 # the host's time for each kernel
+  fp8_speedup: 1.8 # of a matrix product
 
 launcher:
   name: local

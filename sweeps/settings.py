@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from megasweep.sweeps.fields import (
+    AboveZero,
     Amount,
     Count,
     FlagAxis,
@@ -150,6 +152,18 @@ class Hardware:
     peak_tflops: Amount | None
     gpus_per_node: Size
     gpu_name: Annotated[str, AfterValidator(_pattern)] | None
+    memory_gb_s: AboveZero | None
+    node_link_gb_s: AboveZero | None
+    network_gb_s: AboveZero | None
+    matmul_efficiency: AboveZero
+    attention_efficiency: AboveZero
+    memory_efficiency: AboveZero
+    node_link_efficiency: AboveZero
+    network_efficiency: AboveZero
+    node_link_latency_us: Amount
+    network_latency_us: Amount
+    launch_us: Amount
+    fp8_speedup: AboveZero
 
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.compute_capability is None:
@@ -158,6 +172,11 @@ class Hardware:
     @property
     def is_cpu(self) -> bool:
         return self.device == "cpu"
+
+    @cached_property
+    def has_speeds(self) -> bool:
+        """Whether step times can be predicted."""
+        return all((self.peak_tflops, self.memory_gb_s, self.node_link_gb_s, self.network_gb_s))
 
 
 @strict
