@@ -74,6 +74,8 @@ def setting_flags(settings: Settings) -> Flags:
         # Megatron's defaults send every token to every rank, and loop over the experts.
         flags["moe_token_dispatcher_type"] = "alltoall"
         flags["moe_grouped_gemm"] = settings.impl == "te" and settings.dtype == "bf16"
+        if not model.disable_bias_linear:  # the experts' fused activation takes no bias
+            flags[f"no_bias_{'swiglu' if model.swiglu else 'gelu'}_fusion"] = True
     if settings.shares_start and settings.impl == "te":
         # TE's modules ask for FP8 state, which a start does not have.
         flags["dist_ckpt_strictness"] = "log_unexpected"

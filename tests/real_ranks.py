@@ -20,8 +20,7 @@ CASES = {
     "model.kv_channels=24 model.qk_layernorm=true model.add_qkv_bias=true "
     f"parallel.distributed_optimizer=true {_ARGS}data_parallel_random_init=true",
     "ep2": "model=moe_tiny gpus=2 parallel.tp=1 parallel.pp=1 parallel.ep=2 dtype=bf16 "
-    "model.disable_bias_linear=false parallel.distributed_optimizer=true "
-    f"{_ARGS}no_bias_swiglu_fusion=true",
+    "model.disable_bias_linear=false parallel.distributed_optimizer=true",
     "tp2_ep2_etp2": "model=moe_tiny gpus=4 parallel.tp=2 parallel.pp=1 parallel.sp=true "
     "parallel.ep=2 parallel.etp=2 model.moe_layer_freq=2 model.moe_ffn_hidden_size=48 "
     "model.moe_router_topk=4 "  # every expert gets every token: the splits are even, for gloo

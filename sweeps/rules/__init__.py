@@ -81,6 +81,7 @@ SETTING_RULES: tuple[SettingRule, ...] = (
     experts.expert_width_needs_experts,
     experts.pattern_covers_layers,
     precision.te_needs_gpu,
+    precision.latent_attention_needs_te,
     precision.fp8_needs_te,
     precision.recipe_is_emulated,
     precision.gpu_has_recipe,

@@ -63,6 +63,12 @@ def te_needs_gpu(s: Settings) -> str | None:
     return None
 
 
+def latent_attention_needs_te(s: Settings) -> str | None:
+    if s.impl == "local" and s.megatron.args.get("multi_latent_attention"):
+        return "multi_latent_attention needs Transformer Engine's attention (impl=te), and so a GPU"
+    return None
+
+
 def fp8_needs_te(s: Settings) -> str | None:
     if s.fp8.recipe and s.impl == "local" and not s.hardware.is_cpu:
         return (

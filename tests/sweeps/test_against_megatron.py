@@ -54,7 +54,7 @@ def parsed():
         "starts": matrix.starts,
         "recipes": plan(["hardware=b200", "model=gpt_126m", "fp8=glob(*,exclude=none)"]).runs,
         "architectures": [
-            plan(["hardware=h100", "model=gpt_126m", "impl=local", *overrides]).runs[0]
+            plan(["hardware=h100", "model=gpt_126m", *overrides]).runs[0]
             for overrides in ARCHITECTURES
         ],
         "odd": plan(
