@@ -1,0 +1,134 @@
+"""Predict the layouts of one job. What several layouts have in common is worked out once."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.prediction import step_time as timing
+from megasweep.sweeps.prediction.blocks import Block, blocks_for
+from megasweep.sweeps.prediction.kernels import passes_of
+from megasweep.sweeps.prediction.memory import Held, StageMemory, held_by, stage_memory
+from megasweep.sweeps.prediction.network import Groups, groups_on
+from megasweep.sweeps.prediction.pipeline import Stage, all_stages, distinct_stages
+from megasweep.sweeps.prediction.step_time import Cost, StepTime
+from megasweep.sweeps.prediction.training import Training
+from megasweep.sweeps.settings import Hardware
+from megasweep.sweeps.sharding.mesh import mesh_of
+from megasweep.sweeps.sharding.parameters import Parameters, block_parameters
+
+T = TypeVar("T")
+Fits = Literal["yes", "borderline", "no"]
+
+GIB = 2**30
+_USABLE = 0.99  # GiB for each nominal GB
+_CONTEXT_GIB, _COMMUNICATORS_GIB = 1.0, 2.0  # outside torch's allocator: at least, and typically
+_FRAGMENTATION = 1.12  # reserved over allocated, with room for the prediction's own error
+
+
+class Prediction(NamedTuple):
+    memory: StageMemory  # of the fullest stage
+    fits: Fits | None  # None where the hardware's memory is not known
+    time: StepTime | None  # None where its speeds are not
+
+    @property
+    def peak_gib(self) -> float:
+        return self.memory.total / GIB
+
+
+def capacity_gib(memory_gb: float) -> float:
+    """The most that torch could allocate."""
+    return memory_gb * _USABLE - _CONTEXT_GIB
+
+
+def verdict(peak_gib: float, memory_gb: float) -> Fits:
+    if peak_gib > capacity_gib(memory_gb):
+        return "no"
+    is_safe = peak_gib * _FRAGMENTATION + _COMMUNICATORS_GIB <= capacity_gib(memory_gb)
+    return "yes" if is_safe else "borderline"
+
+
+class Predictor:
+    """Layouts have to be valid."""
+
+    def __init__(self, training: Training, gpu: Hardware) -> None:
+        self._training, self._gpu = training, gpu
+        self._known: dict[Hashable, Any] = {}
+
+    def predict(self, at: Layout) -> Prediction:
+        blocks, each = self._blocks(at), self._parameters(at)
+        stages, gpu = self._stages(at), self._gpu
+        memory = max(
+            (stage_memory(self._training, at, s, blocks, each, held) for s, held in stages),
+            key=lambda memory: memory.total,
+        )
+        fits = verdict(memory.total / GIB, gpu.memory_gb) if gpu.memory_gb else None
+        if fits == "no" and self._training.not_modelled:
+            fits = "borderline"
+        return Prediction(memory, fits, self.step_time(at) if gpu.has_speeds else None)
+
+    def memory_by_stage(self, at: Layout) -> list[StageMemory]:
+        blocks, each = self._blocks(at), self._parameters(at)
+        return [
+            stage_memory(self._training, at, stage, blocks, each, held_by(stage, each))
+            for stage in all_stages(self._training, at)
+        ]
+
+    def step_time(self, at: Layout) -> StepTime:
+        groups = self._groups(at)
+        costs = self._costs(at, groups)
+        stages = [(s, held, timing.stage_cost(s, costs)) for s, held in self._stages(at)]
+        return timing.step_time(self._training, at, self._gpu, groups, stages)
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        found: T | None = self._known.get(key)
+        if found is None:
+            found = self._known[key] = make()
+        return found
+
+    def _blocks(self, at: Layout) -> dict[str, Block]:
+        return self._once(_block_key(at), lambda: blocks_for(self._training, at))
+
+    def _parameters(self, at: Layout) -> dict[str, Parameters]:
+        sizes, has_stages = (at.tp, at.ep, at.etp), at.pp > 1
+        return self._once(
+            ("parameters", sizes, has_stages),
+            lambda: block_parameters(
+                self._training.architecture(at.tp), *sizes, has_stages=has_stages
+            ),
+        )
+
+    def _stages(self, at: Layout) -> list[tuple[Stage, Held]]:
+        split = ("stages", at.pp, at.vpp, at.first_stage_layers, at.last_stage_layers)
+
+        def make() -> list[tuple[Stage, Held]]:
+            stages = self._once(split, lambda: distinct_stages(self._training, at))
+            return [(stage, held_by(stage, self._parameters(at))) for stage in stages]
+
+        return self._once((split, at.tp, at.ep, at.etp), make)
+
+    def _groups(self, at: Layout) -> Groups:
+        training, gpu = self._training, self._gpu
+        return self._once(
+            ("groups", at.gpus, at.tp, at.cp, at.pp, at.ep, at.etp),
+            lambda: groups_on(mesh_of(at, training.gpus_per_node, training.args), gpu),
+        )
+
+    def _costs(self, at: Layout, groups: Groups) -> dict[str, Cost]:
+        training, gpu = self._training, self._gpu
+        recomputed = timing.recomputed(training, at)
+
+        def make() -> dict[str, Cost]:
+            return {
+                kind: timing.block_cost(
+                    training, at, groups, kind, passes_of(training, gpu, block, kind), recomputed
+                )
+                for kind, block in self._blocks(at).items()
+            }
+
+        links = (groups.tp, groups.cp, groups.ep, groups.etp)
+        return self._once((_block_key(at), links, recomputed, at.tp_comm_overlap), make)
+
+
+def _block_key(at: Layout) -> Hashable:
+    sizes = (at.tp, at.sp, at.cp, at.ep, at.etp, at.micro_batch_size)
+    return "blocks", sizes, at.recompute, at.attention_backend

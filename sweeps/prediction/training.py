@@ -1,0 +1,107 @@
+"""What a prediction needs to know of a job, apart from its layout and its hardware."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.model import Model
+from megasweep.sweeps.records import Run
+from megasweep.sweeps.runs import model_of
+from megasweep.sweeps.settings import Settings
+from megasweep.sweeps.sharding.architecture import Architecture, architecture_of, padded_vocab
+
+_ARGS = "megatron.args."
+_LARGEST_FUSED_HEAD = 256
+# With any of these a run may need much less memory than predicted, or do other work.
+_NOT_MODELLED = (
+    *("use_megatron_fsdp", "use_torch_fsdp2", "use_custom_fsdp", "optimizer_cpu_offload"),
+    *("cpu_offloading_num_layers", "fine_grained_activation_offloading", "moe_paged_stash"),
+    *("recompute_modules", "moe_layer_recompute", "distribute_saved_activations"),
+    *("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards"),
+    *("mtp_num_layers", "hybrid_layer_pattern", "hybrid_override_pattern", "spec", "yaml_cfg"),
+    *("experimental_attention_variant", "moe_latent_size", "moe_expert_capacity_factor"),
+    *("heterogeneous_layers_config_path", "heterogeneous_layers_config_encoded_json"),
+    *("freeze_all_layers", "skip_train", "activation_func_fp8_input_store"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    model: Model
+    global_batch_size: int
+    dtype: str = "bf16"
+    fp8_recipe: str | None = None
+    impl: str = "te"
+    attention_dropout: bool = False
+    hidden_dropout: bool = False
+    shares_start: bool = False
+    gpus_per_node: int = 8
+    args: Mapping[str, Any] = field(default_factory=dict)  # megatron.args
+
+    @classmethod
+    def of_settings(cls, s: Settings) -> "Training":
+        return cls(
+            model=s.model,
+            global_batch_size=s.train.global_batch_size,
+            dtype=s.dtype,
+            fp8_recipe=None if s.emulates_fp8 else s.fp8.recipe,
+            impl=s.impl,
+            attention_dropout=s.train.attention_dropout > 0,
+            hidden_dropout=s.train.hidden_dropout > 0,
+            shares_start=s.shares_start,
+            gpus_per_node=s.gpus_per_node,
+            args=s.megatron.args,
+        )
+
+    @classmethod
+    def of_run(cls, run: Run) -> "Training":
+        settings = run.settings
+        return cls(
+            model=model_of(run),
+            global_batch_size=settings["train.global_batch_size"],
+            dtype=run.dtype,
+            fp8_recipe=None if run.emulated_recipe else settings.get("fp8.recipe"),
+            impl=run.impl,
+            attention_dropout=settings["train.attention_dropout"] > 0,
+            hidden_dropout=settings["train.hidden_dropout"] > 0,
+            shares_start=run.start is not None,
+            gpus_per_node=run.gpus_per_node,
+            args={k.removeprefix(_ARGS): v for k, v in settings.items() if k.startswith(_ARGS)},
+        )
+
+    @cached_property
+    def not_modelled(self) -> tuple[str, ...]:
+        other = ("optimizer",) * (self.args.get("optimizer") not in (None, "adam", "sgd"))
+        return (*(flag for flag in _NOT_MODELLED if self.args.get(flag)), *other)
+
+    @cached_property
+    def value_bytes(self) -> int:
+        return 4 if self.dtype == "fp32" else 2
+
+    @cached_property
+    def operand_bytes(self) -> float:
+        """Of a value as a layer's matrix products read it. NVFP4 has a scale for every 16."""
+        return {None: self.value_bytes, "nvfp4": 0.5625}.get(self.fp8_recipe, 1)
+
+    @cached_property
+    def gradient_bytes(self) -> int:
+        if self.dtype == "fp16":
+            return 4 if self.args.get("accumulate_allreduce_grads_in_fp32") else 2
+        return 2 if self.dtype == "bf16" and self.args.get("grad_reduce_in_bf16") else 4
+
+    def architecture(self, tp: int) -> Architecture:
+        vocab = padded_vocab(self.model, self.args, tp, shares_start=self.shares_start)
+        return architecture_of(self.model, self.args, vocab=vocab)
+
+    def stores_scores(self, at: Layout) -> bool:
+        """Whether attention is unfused, and so writes out a score for every pair of tokens."""
+        if self.impl == "local" or at.attention_backend != "default":
+            return self.impl == "local" or at.attention_backend == "unfused"
+        size = self.model.head_size
+        return self.dtype == "fp32" or size % 8 > 0 or size > _LARGEST_FUSED_HEAD
+
+    def number(self, flag: str, default: int) -> int:
+        text = str(self.args.get(flag))
+        return int(text) if text.isdecimal() and int(text) else default
