@@ -125,6 +125,8 @@ hardware:
   network_latency_us: 30
   launch_us: 30 # the host's time for each kernel
   fp8_speedup: 1.8 # of a matrix product
+  activation_factor: 1.0 # times the activations that are counted
+  usable_memory: 0.965 # the GiB that torch can allocate, for each GB of memory_gb
 
 launcher:
   name: local

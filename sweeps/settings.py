@@ -164,6 +164,8 @@ class Hardware:
     network_latency_us: Amount
     launch_us: Amount
     fp8_speedup: AboveZero
+    activation_factor: AboveZero
+    usable_memory: AboveZero
 
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.compute_capability is None:
