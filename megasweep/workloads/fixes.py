@@ -81,3 +81,18 @@ def _allow_sequence_parallel_torch_norms() -> None:
         return norm
 
     WrappedTorchNorm.__new__ = staticmethod(build_tagged)
+
+
+def allow_expert_biases(arguments: list[str]) -> None:
+    """An expert adds its bias in place, which autograd forbids after a sum over a single rank."""
+    if "--num-experts" not in arguments or "--disable-bias-linear" in arguments:
+        return
+    from megatron.core.tensor_parallel import layers
+
+    reduce = layers.reduce_from_tensor_model_parallel_region
+
+    def reduce_among_several(tensor: Any, **kwargs: Any) -> Any:
+        group = kwargs.get("group")
+        return tensor if group is not None and group.size() == 1 else reduce(tensor, **kwargs)
+
+    layers.reduce_from_tensor_model_parallel_region = reduce_among_several

@@ -77,6 +77,7 @@ def _train(options: argparse.Namespace) -> None:
         from . import flag_check
 
         flag_check.install(options.check_flags)
+    fixes.allow_expert_biases(arguments)
     if options.probe:
         probe.check(options.device, arguments)
     elif options.checkout:

@@ -20,6 +20,10 @@ KINDS = """
 """
 
 
+def test_experts_with_biases_train():
+    megasweep("run", "hardware=cpu", "model.num_experts=2", "parity=false", "train.train_iters=2")
+
+
 def test_every_kind_of_layout_passes_check(tmp_path):
     options = ("recompute", "distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
     write(
