@@ -73,6 +73,7 @@ def stage_memory(
     blocks: Mapping[str, Block],
     each: Mapping[str, Parameters],
     held: Held,
+    activation_factor: float,
 ) -> StageMemory:
     saved, scratch = _activations(training, at, stage, blocks)
     logits = blocks["output"].scratch if "output" in stage.blocks else 0
@@ -86,7 +87,7 @@ def stage_memory(
         gradients=parameters * training.gradient_bytes,
         optimizer=held.stepped(at) * optimizer_bytes(training),
         # The logits are freed before the layers' backward pass begins, so only one of them counts.
-        activations=saved + scratch * (scratch > logits),
+        activations=activation_factor * (saved + scratch * (scratch > logits)),
         logits=logits * (scratch <= logits),
         buffers=_buffers(training, at, stage, blocks, each),
     )

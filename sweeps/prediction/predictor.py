@@ -20,9 +20,7 @@ T = TypeVar("T")
 Fits = Literal["yes", "borderline", "no"]
 
 GIB = 2**30
-_USABLE = 0.99  # GiB for each nominal GB
-_CONTEXT_GIB, _COMMUNICATORS_GIB = 1.0, 2.0  # outside torch's allocator: at least, and typically
-_FRAGMENTATION = 1.12  # reserved over allocated, with room for the prediction's own error
+_SAFE_SHARE = 0.85  # leaves room for fragmentation, more communicators and the prediction's error
 
 
 class Prediction(NamedTuple):
@@ -35,49 +33,54 @@ class Prediction(NamedTuple):
         return self.memory.total / GIB
 
 
-def capacity_gib(memory_gb: float) -> float:
+def capacity_gib(gpu: Hardware) -> float | None:
     """The most that torch could allocate."""
-    return memory_gb * _USABLE - _CONTEXT_GIB
+    return gpu.memory_gb * gpu.usable_memory if gpu.memory_gb else None
 
 
-def verdict(peak_gib: float, memory_gb: float) -> Fits:
-    if peak_gib > capacity_gib(memory_gb):
+def verdict(peak_gib: float, gpu: Hardware) -> Fits | None:
+    if (capacity := capacity_gib(gpu)) is None:
+        return None
+    if peak_gib > capacity:
         return "no"
-    is_safe = peak_gib * _FRAGMENTATION + _COMMUNICATORS_GIB <= capacity_gib(memory_gb)
-    return "yes" if is_safe else "borderline"
+    return "yes" if peak_gib <= _SAFE_SHARE * capacity else "borderline"
 
 
 class Predictor:
     """Layouts have to be valid."""
 
     def __init__(self, training: Training, gpu: Hardware) -> None:
-        self._training, self._gpu = training, gpu
+        self.training, self.gpu = training, gpu
         self._known: dict[Hashable, Any] = {}
 
     def predict(self, at: Layout) -> Prediction:
         blocks, each = self._blocks(at), self._parameters(at)
-        stages, gpu = self._stages(at), self._gpu
+        stages, gpu = self._stages(at), self.gpu
         memory = max(
-            (stage_memory(self._training, at, s, blocks, each, held) for s, held in stages),
+            (
+                stage_memory(self.training, at, s, blocks, each, held, gpu.activation_factor)
+                for s, held in stages
+            ),
             key=lambda memory: memory.total,
         )
-        fits = verdict(memory.total / GIB, gpu.memory_gb) if gpu.memory_gb else None
-        if fits == "no" and self._training.not_modelled:
+        fits = verdict(memory.total / GIB, gpu)
+        if fits == "no" and self.training.not_modelled:
             fits = "borderline"
         return Prediction(memory, fits, self.step_time(at) if gpu.has_speeds else None)
 
     def memory_by_stage(self, at: Layout) -> list[StageMemory]:
         blocks, each = self._blocks(at), self._parameters(at)
+        factor = self.gpu.activation_factor
         return [
-            stage_memory(self._training, at, stage, blocks, each, held_by(stage, each))
-            for stage in all_stages(self._training, at)
+            stage_memory(self.training, at, stage, blocks, each, held_by(stage, each), factor)
+            for stage in all_stages(self.training, at)
         ]
 
     def step_time(self, at: Layout) -> StepTime:
         groups = self._groups(at)
         costs = self._costs(at, groups)
         stages = [(s, held, timing.stage_cost(s, costs)) for s, held in self._stages(at)]
-        return timing.step_time(self._training, at, self._gpu, groups, stages)
+        return timing.step_time(self.training, at, self.gpu, groups, stages)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         found: T | None = self._known.get(key)
@@ -86,14 +89,14 @@ class Predictor:
         return found
 
     def _blocks(self, at: Layout) -> dict[str, Block]:
-        return self._once(_block_key(at), lambda: blocks_for(self._training, at))
+        return self._once(_block_key(at), lambda: blocks_for(self.training, at))
 
     def _parameters(self, at: Layout) -> dict[str, Parameters]:
         sizes, has_stages = (at.tp, at.ep, at.etp), at.pp > 1
         return self._once(
             ("parameters", sizes, has_stages),
             lambda: block_parameters(
-                self._training.architecture(at.tp), *sizes, has_stages=has_stages
+                self.training.architecture(at.tp), *sizes, has_stages=has_stages
             ),
         )
 
@@ -101,20 +104,20 @@ class Predictor:
         split = ("stages", at.pp, at.vpp, at.first_stage_layers, at.last_stage_layers)
 
         def make() -> list[tuple[Stage, Held]]:
-            stages = self._once(split, lambda: distinct_stages(self._training, at))
+            stages = self._once(split, lambda: distinct_stages(self.training, at))
             return [(stage, held_by(stage, self._parameters(at))) for stage in stages]
 
         return self._once((split, at.tp, at.ep, at.etp), make)
 
     def _groups(self, at: Layout) -> Groups:
-        training, gpu = self._training, self._gpu
+        training, gpu = self.training, self.gpu
         return self._once(
             ("groups", at.gpus, at.tp, at.cp, at.pp, at.ep, at.etp),
             lambda: groups_on(mesh_of(at, training.gpus_per_node, training.args), gpu),
         )
 
     def _costs(self, at: Layout, groups: Groups) -> dict[str, Cost]:
-        training, gpu = self._training, self._gpu
+        training, gpu = self.training, self.gpu
         recomputed = timing.recomputed(training, at)
 
         def make() -> dict[str, Cost]:

@@ -1,7 +1,7 @@
 """What a prediction needs to know of a job, apart from its layout and its hardware."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +70,11 @@ class Training:
             gpus_per_node=run.gpus_per_node,
             args={k.removeprefix(_ARGS): v for k, v in settings.items() if k.startswith(_ARGS)},
         )
+
+    @cached_property
+    def key(self) -> Hashable:
+        plain = (getattr(self, f.name) for f in fields(self) if f.name != "args")
+        return *plain, repr(self.args)
 
     @cached_property
     def not_modelled(self) -> tuple[str, ...]:
