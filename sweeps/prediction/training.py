@@ -76,6 +76,11 @@ class Training:
         plain = (getattr(self, f.name) for f in fields(self) if f.name != "args")
         return *plain, repr(self.args)
 
+    @property
+    def job(self) -> Hashable:
+        """The same for all the ways of doing the same work."""
+        return self.model, self.global_batch_size
+
     @cached_property
     def not_modelled(self) -> tuple[str, ...]:
         other = ("optimizer",) * (self.args.get("optimizer") not in (None, "adam", "sgd"))

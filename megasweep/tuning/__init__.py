@@ -1,0 +1,1 @@
+"""The search for the fastest layout: predict, launch, read, repeat."""

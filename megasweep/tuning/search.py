@@ -1,0 +1,88 @@
+"""Which layout to try next, and when to stop. It depends only on the outcomes, in any order."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from scipy.special import ndtr
+
+from megasweep.tuning.candidates import Candidate, candidate_of
+from megasweep.tuning.memory_belief import MemoryModel
+from megasweep.tuning.speed_belief import Belief, Doubts, Floats, SpeedModel
+
+__all__ = ["Candidate", "Search", "candidate_of"]
+
+MARGIN = 0.03  # a smaller gain is not worth a launch
+STOP_BELOW = 0.1
+_HOPELESS = 0.01  # as a chance to fit
+_FIRST_TRY_CAUTION = 0.3
+
+
+class Search:
+    def __init__(self, candidates: Sequence[Candidate], doubts: Doubts | None = None) -> None:
+        self._count = len(candidates)
+        self._speed = SpeedModel(candidates, doubts or Doubts())
+        self._memory = MemoryModel(candidates)
+        self._times: dict[int, list[float]] = {}
+        self._overflowed: set[int] = set()
+        self._failed: set[int] = set()
+
+    def timed(self, index: int, seconds: float) -> None:
+        self._times.setdefault(index, []).append(seconds)
+
+    def out_of_memory(self, index: int) -> None:
+        self._overflowed.add(index)
+
+    def failed(self, index: int) -> None:
+        self._failed.add(index)
+
+    @property
+    def best(self) -> int | None:
+        """The fastest that has been measured."""
+        return min(self._times, key=lambda i: np.log(self._times[i]).mean(), default=None)
+
+    def expected_seconds(self, index: int) -> float:
+        return math.exp(self._belief(self._times).mean[index])
+
+    def chance_of_better(self) -> float:
+        """That the most promising untried layout fits, and beats the best by the margin."""
+        return float(self._chances(self._times).max())
+
+    def propose(self, count: int = 1, pending: Collection[int] = ()) -> list[int]:
+        """Layouts that are running, or just chosen, are taken to come out as expected."""
+        times, chosen = dict(self._times), list[int]()
+        if self.chance_of_better() < (STOP_BELOW if times else _HOPELESS):
+            return []
+        while len(chosen) < count:
+            if assumed := [i for i in (*pending, *chosen) if i not in times]:
+                mean = self._belief(times).mean
+                times |= {index: [math.exp(mean[index])] for index in assumed}
+            chances = self._chances(times)
+            index = int(np.argmax(chances if times else self._first_scores()))
+            if chances[index] < (_HOPELESS if assumed or not times else STOP_BELOW):
+                break
+            chosen.append(index)
+        return chosen
+
+    def _belief(self, times: dict[int, list[float]]) -> Belief:
+        return self._speed.belief(times)
+
+    def _fits(self) -> Floats:
+        chances = self._memory.chances(self._times, self._overflowed)
+        chances[[*self._times, *self._overflowed, *self._failed]] = 0
+        return chances
+
+    def _chances(self, times: dict[int, list[float]]) -> Floats:
+        chances = self._fits()
+        if times:
+            mean, deviation = self._belief(times)
+            target = min(np.log(own).mean() for own in times.values()) - math.log1p(MARGIN)
+            chances *= ndtr((target - mean) / deviation)
+            chances[list(times)] = 0
+        return chances
+
+    def _first_scores(self) -> Floats:
+        """With nothing to beat yet, the fastest that is likely to fit."""
+        fits = self._fits()
+        scores = _FIRST_TRY_CAUTION * np.log(fits + 1e-300) - self._belief({}).mean
+        return np.where(fits >= _HOPELESS, scores, -np.inf)

@@ -1,0 +1,1 @@
+"""Tables of layouts, with or without measurements: reading, predicting and scoring them."""

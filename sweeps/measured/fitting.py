@@ -1,0 +1,102 @@
+"""Find the hardware constants that best explain some measurements."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from megasweep.sweeps.measured.samples import Predictors, Sample
+from megasweep.sweeps.prediction.predictor import GIB, Prediction
+from megasweep.sweeps.settings import Hardware
+
+# With their bounds. A link that is slower than a twentieth of its rating is broken.
+SPEED_CONSTANTS = {
+    "matmul_efficiency": (0.05, 1.0),
+    "attention_efficiency": (0.05, 1.0),
+    "memory_efficiency": (0.05, 1.0),
+    "node_link_efficiency": (0.05, 1.0),
+    "network_efficiency": (0.05, 1.0),
+    "node_link_latency_us": (1.0, 1000.0),
+    "network_latency_us": (1.0, 10_000.0),
+    "launch_us": (1.0, 1000.0),
+    "fp8_speedup": (0.5, 2.0),
+}
+_NOISE = 0.05  # of a time, as a share. Larger errors count less than their square.
+_PULL = 0.05  # doubling a constant costs as much as a 3.5% error in one run
+_MOST_TIMED = 600
+_LEAST_ACTIVATIONS = 0.1  # of a peak, for it to say something about them
+_BEYOND_WHAT_FITTED = 1.03
+
+
+def fitted(gpu: Hardware, samples: Sequence[Sample]) -> dict[str, float]:
+    """Only the constants that these samples say something about."""
+    memory = _activation_factor(gpu, samples)
+    memory |= _usable_memory(_with(gpu, memory), samples)
+    return {name: float(f"{v:.3g}") for name, v in (speed_constants(gpu, samples) | memory).items()}
+
+
+def _with(gpu: Hardware, constants: dict[str, Any]) -> Hardware:
+    return replace(gpu, **constants)
+
+
+def speed_constants(gpu: Hardware, samples: Sequence[Sample]) -> dict[str, float]:
+    """Each is pulled towards its present value, so that a few runs cannot move it far."""
+    timed = [sample for sample in samples if sample.measured.seconds]
+    timed = timed[:: math.ceil(len(timed) / _MOST_TIMED) or 1]
+    if not (timed and gpu.has_speeds):
+        return {}
+    measured = np.log([sample.measured.seconds or 0 for sample in timed])
+    low, high = np.log(list(SPEED_CONSTANTS.values())).T
+    start = np.clip(np.log([max(getattr(gpu, n), 1e-9) for n in SPEED_CONSTANTS]), low, high)
+
+    def errors(logs: NDArray[np.float64]) -> NDArray[np.float64]:
+        trial = _with(gpu, dict(zip(SPEED_CONSTANTS, np.exp(logs).tolist(), strict=True)))
+        predictors = Predictors()
+        times = [predictors.of(s.training, trial).step_time(s.layout).total for s in timed]
+        return np.concatenate([np.log(times) - measured, _PULL * (logs - start)])
+
+    found = least_squares(
+        errors, start, bounds=(low, high), loss="soft_l1", f_scale=_NOISE, ftol=1e-3, diff_step=1e-4
+    )
+    matters = np.abs(found.jac[: len(timed)]).max(axis=0) > 1e-3
+    values = zip(SPEED_CONSTANTS, np.exp(found.x).tolist(), matters, strict=True)
+    return {name: value for name, value, is_known in values if is_known}
+
+
+def _predicted(gpu: Hardware, samples: Sequence[Sample]) -> list[Prediction]:
+    predictors = Predictors()
+    return [predictors.of(s.training, gpu).predict(s.layout) for s in samples]
+
+
+def _activation_factor(gpu: Hardware, samples: Sequence[Sample]) -> dict[str, float]:
+    """The other parts are counted exactly, so any error is put down to the activations."""
+    measured = [sample for sample in samples if sample.measured.allocated_gib]
+    factors = [
+        1 + ((sample.measured.allocated_gib or 0) * GIB - memory.total) / memory.activations
+        for sample, (memory, _, _) in zip(measured, _predicted(gpu, measured), strict=True)
+        if memory.activations > _LEAST_ACTIVATIONS * memory.total
+    ]
+    if not factors:
+        return {}
+    return {
+        "activation_factor": gpu.activation_factor * min(max(statistics.median(factors), 0.25), 4)
+    }
+
+
+def _usable_memory(gpu: Hardware, samples: Sequence[Sample]) -> dict[str, float]:
+    """Lowered to the first out-of-memory beyond all that ran, or raised to admit all that did."""
+    judged = [s for s in samples if s.gpu.memory_gb and s.measured.status in ("ok", "oom")]
+    shares: dict[str | None, list[float]] = {"ok": [], "oom": []}
+    for sample, prediction in zip(judged, _predicted(gpu, judged), strict=True):
+        shares[sample.measured.status].append(prediction.peak_gib / (sample.gpu.memory_gb or 1))
+    if not shares["ok"]:
+        return {}
+    enough = max(shares["ok"]) * _BEYOND_WHAT_FITTED
+    first_oom = min((share for share in shares["oom"] if share > enough), default=math.inf)
+    usable = max(min(gpu.usable_memory, first_oom / _BEYOND_WHAT_FITTED), enough)
+    return {} if usable == gpu.usable_memory else {"usable_memory": usable}

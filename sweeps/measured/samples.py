@@ -1,0 +1,93 @@
+"""A job with its layout, its hardware and whatever was measured of it, and its prediction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.measured.cells import BadRow, Cells
+from megasweep.sweeps.measured.gpus import Gpus
+from megasweep.sweeps.measured.rows import job_of
+from megasweep.sweeps.measured.table import Table
+from megasweep.sweeps.prediction.predictor import Prediction, Predictor
+from megasweep.sweeps.prediction.training import Training
+from megasweep.sweeps.settings import Hardware
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    group: str | None = None  # the rows that are alternatives for one job
+    status: Literal["ok", "oom", "other"] | None = None
+    seconds: float | None = None
+    allocated_gib: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    training: Training
+    layout: Layout
+    gpu: Hardware
+    measured: Measurement = Measurement()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    cells: Cells
+    measured: Measurement
+    sample: Sample | None
+    reason: str | None  # why it has no prediction, or only a part of one
+
+
+def rows_of(table: Table, gpus: Gpus) -> list[Row]:
+    return [_row(Cells(record, table.has_decimal_commas), gpus) for record in table.records()]
+
+
+def _row(cells: Cells, gpus: Gpus) -> Row:
+    measured, reason = _measurement(cells), None
+    try:
+        known = gpus.of(cells)
+        training, layout = job_of(cells, known)
+        gpu = known or gpus.unknown(cells)
+    except BadRow as problem:
+        return Row(cells=cells, measured=measured, sample=None, reason=str(problem))
+    if not gpu.has_speeds:
+        name = known.name if known else cells.text("gpu") or "its GPU"
+        reason = f"the speeds of {name} are not known; choose a file with hardware=NAME"
+    sample = Sample(training=training, layout=layout, gpu=gpu, measured=measured)
+    return Row(cells=cells, measured=measured, sample=sample, reason=reason)
+
+
+def _measurement(cells: Cells) -> Measurement:
+    """A note in place of a figure is no measurement, and leaves the prediction alone."""
+
+    def figure(title: str) -> float | None:
+        try:
+            return cells.real(title) or None
+        except BadRow:
+            return None
+
+    status, seconds = (cells.text("status") or "").lower(), figure("step_time_s")
+    is_allocated = (cells.text("mem_kind") or "allocated").lower() == "allocated"
+    measured = Measurement(group=cells.text("group"))
+    if status in ("ok", "completed") or (not status and seconds):
+        peak = figure("peak_mem_gb") if is_allocated else None
+        return replace(measured, status="ok", seconds=seconds, allocated_gib=peak)
+    return replace(measured, status="oom" if status == "oom" else "other" if status else None)
+
+
+class Predictors:
+    """One for each job on each kind of GPU, since its layouts share most of the work."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Predictor] = {}
+
+    def of(self, training: Training, gpu: Hardware) -> Predictor:
+        key = (training.key, gpu)
+        if (predictor := self._known.get(key)) is None:
+            predictor = self._known[key] = Predictor(training, gpu)
+        return predictor
+
+
+def predictions(samples: Sequence[Sample | None]) -> list[Prediction | None]:
+    predictors = Predictors()
+    return [s and predictors.of(s.training, s.gpu).predict(s.layout) for s in samples]

@@ -1,0 +1,114 @@
+"""A CSV file as spreadsheets save it, and the same table written back with more columns."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from megasweep.sweeps.errors import UsageError
+
+_LARGEST_BYTES = 2**27
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_LINES = 10
+_KNOWN = {"tp", "pp", "layers", "hidden", "world_size", "micro_batch"}
+_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]+(e[+-]?\d+)?$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Table:
+    titles: list[str]  # in lower case, with underscores
+    rows: list[list[str]]
+    has_decimal_commas: bool
+
+    def records(self) -> list[dict[str, str]]:
+        return [dict(zip(self.titles, row, strict=True)) for row in self.rows]
+
+
+def read_table(path: Path) -> Table:
+    """Blank rows are left out, and so are not counted."""
+    text = _text(path)
+    separator, start = _header(path, text)
+    try:
+        lines = csv.reader(io.StringIO(text[start:], newline=None), delimiter=separator)
+        header, *body = ([cell.strip() for cell in line] for line in lines if "".join(line).strip())
+    except csv.Error as error:
+        raise UsageError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
+    titles = [_title(cell) for cell in header]
+    while not titles[-1]:
+        titles.pop()
+    if twice := [title for title, count in Counter(titles).items() if title and count > 1]:
+        raise UsageError(f"{path} has two columns called {twice[0]}. Rename or remove one.")
+    rows = [row for row in body if [_title(cell) for cell in row[: len(titles)]] != titles]
+    for number, row in enumerate(rows):
+        if any(row[len(titles) :]):
+            raise UsageError(
+                f"Row {number} of {path}, counting from 0, has {len(row)} cells under "
+                f"{len(titles)} titles. Put a cell that holds {separator!r} in quotes."
+            )
+    rows = [(row + [""] * len(titles))[: len(titles)] for row in rows]
+    return Table(titles, rows, _has_decimal_commas(rows, separator))
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > _LARGEST_BYTES:
+        raise UsageError(f"{path} is larger than {_LARGEST_BYTES >> 20} MiB. Split it.")
+    content = path.read_bytes()
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
+        raise UsageError(f"{path} is a workbook or another binary file. Save it as CSV.")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8-sig").rstrip("\x1a\0")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def _title(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+
+
+def _header(path: Path, text: str) -> tuple[str, int]:
+    """The separator, and where the titles begin: a caption or Excel's `sep=;` may come first."""
+    for number, line in enumerate(re.finditer(r"[^\r\n]*\w[^\r\n]*", text)):
+        for separator in _SEPARATORS:
+            if len(_KNOWN.intersection(map(_title, line[0].split(separator)))) > 1:
+                return separator, line.start()
+        if number == _MOST_TITLE_LINES:
+            break
+    raise UsageError(
+        f"{path} has no row of titles such as gpu, world_size, layers, hidden, tp and pp. "
+        "docs/prediction.md lists the columns."
+    )
+
+
+def _has_decimal_commas(rows: Sequence[Sequence[str]], separator: str) -> bool:
+    """`1,024` could be either, so cells such as `1,5` decide, and failing that the separator."""
+    cells = [cell for row in rows for cell in row if cell[:1].isdigit()]
+    commas, points = (
+        sum(bool(re.fullmatch(rf"0{mark}\d+|\d+{mark}(\d\d?|\d{{4,}})", cell)) for cell in cells)
+        for mark in (",", r"\.")
+    )
+    return commas > points or (commas == points and separator == ";")
+
+
+def number(cell: str, has_decimal_commas: bool) -> float:
+    """Raises ValueError for anything else."""
+    decimal, thousands = ",." if has_decimal_commas else ".,"
+    text = re.sub(r"[\s'\N{RIGHT SINGLE QUOTATION MARK}]", "", cell)
+    if re.fullmatch(rf"[1-9]\d{{0,2}}(\{thousands}\d{{3}})+(\{decimal}\d*)?", text):
+        text = text.replace(thousands, "")
+    return float(text.replace(",", "."))
+
+
+def as_csv(titles: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:
+    """A spreadsheet would run a cell that starts like a formula, so it gets an apostrophe."""
+    out = io.StringIO()
+    rows = ([record.get(title, "") for title in titles] for record in records)
+    csv.writer(out, lineterminator="\n").writerows(
+        ["'" + cell if _FORMULA.match(cell) else cell for cell in row] for row in (titles, *rows)
+    )
+    return out.getvalue()
