@@ -57,6 +57,7 @@ def _compiled(text: str) -> CodeType:
         tree = ast.parse(" ".join(text.split()), mode="eval")
         for node in ast.walk(tree):
             _check(node)
+        _require_condition(tree.body)
         return compile(tree, "filter", "eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         problem = error.msg if isinstance(error, SyntaxError) else str(error)
@@ -81,6 +82,19 @@ def _check(node: ast.AST) -> None:
         )
     if isinstance(node, ast.BinOp) and any(map(_is_no_number, ast.walk(node))):
         raise ValueError(f"{ast.unparse(node)} does arithmetic on something that is no number")
+
+
+def _require_condition(node: ast.expr) -> None:
+    """To Python, `tp <= 8, pp > 1` is a pair, and a pair or a text is always true."""
+    if isinstance(node, ast.BoolOp):
+        for part in node.values:
+            _require_condition(part)
+    elif isinstance(node, ast.UnaryOp):
+        _require_condition(node.operand)
+    elif isinstance(node, ast.Tuple | ast.List | ast.Set):
+        raise ValueError("join conditions with and, and write several values as tp in (1, 2)")
+    elif not isinstance(node, ast.Compare) and _is_no_number(node):
+        raise ValueError(f"{ast.unparse(node)} is no condition; compare it with something")
 
 
 def _is_no_number(node: ast.AST) -> bool:

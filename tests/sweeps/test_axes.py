@@ -205,6 +205,8 @@ def test_a_filter_knows_the_sites_nodes():
         ("dtype * 3 == 1", "arithmetic on something that is no number"),
         ("tpp < 4", "unknown name tpp.*Did you mean"),
         ("tp = 4", "invalid syntax"),
+        ("tp <= 2, pp == 1", "join conditions with and"),
+        ("dtype == 'fp16' or 'fp32'", "'fp32' is no condition"),
         ("tp / (pp - 1) > 1", "fails at tp=1, pp=1: division by zero"),
         ("tp > 64", "filter= leaves out all 25 valid layouts"),
     ],
