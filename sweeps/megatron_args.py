@@ -9,6 +9,7 @@ from megasweep.sweeps.arithmetic import divisors
 from megasweep.sweeps.datasets import read_blend
 from megasweep.sweeps.flag_homes import AXIS_FLAGS
 from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.recipe_flags import applies
 from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.stages import implied_vpp
 from megasweep.sweeps.versions import target_of
@@ -35,8 +36,11 @@ _TRAINING_ONLY = re.compile(
     r"(^|_)(parallel\w*|pipeline|overlap|recompute|distribute\w*|ddp|fsdp2?|comm|optim\w*|offload\w*"
     r"|fp4|fp8|fp16|bf16|fp32|precision|loss|grads?|lr|adam|decay|dropout|batch|train|eval|exit"
     r"|log\w*|timing|profile|tensorboard|wandb|save|load|ckpt|checkpoint|data\w*|workers|backend"
-    r"|flash|fusion|deterministic|gc|graphs?|rerun|check|dispatcher|mask|gemm|deepep)(_|$)"
+    r"|flash|fusion|deterministic|gc|graphs?|rerun|check|dispatcher|mask|gemm|deepep"
+    r"|wgrad|te|fuse[dr]|quantization)(_|$)"
 )
+# Megatron's own layers cannot build a model with these.
+_BUILT_BY_TE = ("multi_latent_attention", "apply_layernorm_1p", "experimental_attention_variant")
 _NUMBERS = re.compile(r"[\d.]+( +[\d.]+)+")  # as in --rampup-batch-size 2 2 100
 _START_BYTES_PER_PARAMETER = 8  # an fp32 weight and its gradient
 
@@ -76,10 +80,13 @@ def setting_flags(settings: Settings) -> Flags:
         flags["moe_grouped_gemm"] = settings.impl == "te" and settings.dtype == "bf16"
         if not model.disable_bias_linear:  # the experts' fused activation takes no bias
             flags[f"no_bias_{'swiglu' if model.swiglu else 'gelu'}_fusion"] = True
+    if settings.impl == "local" and model.normalization == "RMSNorm":
+        flags["no_persist_layer_norm"] = True  # torch's norm is used even beside Apex, and refuses
     if settings.shares_start and settings.impl == "te":
         # TE's modules ask for FP8 state, which a start does not have.
         flags["dist_ckpt_strictness"] = "log_unexpected"
-    flags |= {k: v for k, v in settings.megatron.args.items() if k not in _FULL_RECOMPUTE}
+    given = settings.megatron.args.items()
+    flags |= {k: v for k, v in given if k not in _FULL_RECOMPUTE and applies(k, settings)}
     target_of(settings).adapt(flags)
     return _given(flags)
 
@@ -127,7 +134,7 @@ def start_flags(settings: Settings) -> tuple[Layout, Flags]:
     plain = dataclasses.replace(
         settings,
         dtype="fp32",
-        impl="local",
+        impl=settings.impl if any(map(settings.megatron.args.get, _BUILT_BY_TE)) else "local",
         fp8=dataclasses.replace(settings.fp8, name="none", format=None, recipe=None),
         data=dataclasses.replace(settings.data, path=None),
         megatron=dataclasses.replace(
@@ -136,6 +143,8 @@ def start_flags(settings: Settings) -> tuple[Layout, Flags]:
         ),
     )
     flags = {k: v for k, v in run_flags(plain, layout).items() if k not in vars(settings.train)}
+    if model.topk == 1:  # the run's own way to make such a router learn may have been left out
+        flags["moe_router_pre_softmax"] = True
     return layout, flags | {
         "seed": settings.train.seed,
         # The runs' own switches are not passed on, and their models may need them.

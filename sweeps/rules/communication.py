@@ -1,6 +1,7 @@
 """Rules for sharding the optimizer and saved activations, and for overlapping communication."""
 
 from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.recipe_flags import applies
 from megasweep.sweeps.settings import Settings
 
 
@@ -22,8 +23,33 @@ def gathered_fp8_weights_are_sharded(s: Settings, at: Layout) -> str | None:
     is_sharded = at.distributed_optimizer or any(
         map(args.get, ("use_megatron_fsdp", "use_torch_fsdp2"))
     )
-    if args.get("fp8_param_gather") and not is_sharded:
+    if args.get("fp8_param_gather") and not is_sharded and applies("fp8_param_gather", s):
         return "fp8_param_gather needs parallel.distributed_optimizer=true"
+    return None
+
+
+def precision_aware_optimizer_is_sharded(s: Settings, at: Layout) -> str | None:
+    args = s.megatron.args
+    if at.distributed_optimizer or not args.get("use_precision_aware_optimizer"):
+        return None
+    if args.get("use_megatron_fsdp"):  # which turns it on
+        return None
+    return "use_precision_aware_optimizer needs parallel.distributed_optimizer=true"
+
+
+def expert_overlap_has_its_schedule(s: Settings, at: Layout) -> str | None:
+    if not s.megatron.args.get("overlap_moe_expert_parallel_comm"):
+        return None
+    needs = {"ep > 1": at.ep > 1, f"vpp > 1 at pp={at.pp}": at.pp == 1 or at.vpp > 1}
+    missing = [setting for setting, is_met in needs.items() if not is_met]
+    return f"overlap_moe_expert_parallel_comm needs {' and '.join(missing)}" if missing else None
+
+
+def full_recompute_is_allowed(s: Settings, at: Layout) -> str | None:
+    if at.recompute == "full":
+        for flag in ("overlap_moe_expert_parallel_comm", "moe_layer_recompute"):
+            if s.megatron.args.get(flag):
+                return f"{flag} cannot be combined with parallel.recompute=full"
     return None
 
 

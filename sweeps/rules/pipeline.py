@@ -55,6 +55,12 @@ def stages_are_set_one_way(s: Settings, at: Layout) -> str | None:
     return f"Megatron cannot combine {' with '.join(ways)}" if len(ways) > 1 else None
 
 
+def deferred_gradient_needs_pp(s: Settings, at: Layout) -> str | None:
+    if at.pp == 1 and s.megatron.args.get("defer_embedding_wgrad_compute"):
+        return "defer_embedding_wgrad_compute needs pp > 1"
+    return None
+
+
 def written_layout_fits(s: Settings, at: Layout) -> str | None:
     if not (written := s.megatron.args.get(stages.WRITTEN_LAYOUT)):
         return None

@@ -57,6 +57,21 @@ def _misaligned(
     return f"fp8={s.fp8.label} needs {' and '.join(misfits)}" if misfits else None
 
 
+def delayed_scaling_recomputes_whole_modules(s: Settings, at: Layout) -> str | None:
+    if at.recompute != "selective" or s.fp8.recipe != "delayed" or s.emulates_fp8:
+        return None
+    modules = str(s.megatron.args.get("recompute_modules"))
+    refused = " or ".join(name for name in ("moe_act", "layernorm") if name in modules)
+    return f"fp8={s.fp8.label} cannot recompute {refused}; fp8=current can" if refused else None
+
+
+def delayed_scaling_covers_all_layers(s: Settings) -> str | None:
+    is_delayed = s.fp8.recipe == "delayed" and not s.emulates_fp8
+    if is_delayed and s.megatron.args.get("first_last_layers_bf16"):
+        return f"fp8={s.fp8.label} cannot be combined with first_last_layers_bf16; fp8=current can"
+    return None
+
+
 def te_needs_gpu(s: Settings) -> str | None:
     if s.impl == "te" and s.hardware.is_cpu:
         return "impl=te needs a GPU: Transformer Engine (TE) has no CPU kernels; use impl=local"

@@ -31,6 +31,25 @@ ARCHITECTURES = [
 ]
 
 
+# Flags of tuned launch scripts, each with the axes and recipes on which Megatron refuses it.
+TUNED = [
+    "fp8=none,hybrid parallel.distributed_optimizer=true,false @fp8_param_gather=true",
+    "fp8=none,hybrid @moe_router_padding_for_quantization=true",
+    "fp8=hybrid,current @first_last_layers_bf16=true",
+    "fp8=hybrid,current parallel.recompute=auto @recompute_modules=[layernorm,mlp]",
+    "parallel.recompute=selective,full @moe_layer_recompute=true",
+    "parallel.pp=1,2 @defer_embedding_wgrad_compute=true",
+    "parallel.pp=1,2 parallel.ep=1,2 parallel.vpp=1,2 parallel.recompute=none,full "
+    "@overlap_moe_expert_parallel_comm=true @delay_wgrad_compute=true",
+    "model.moe_router_topk=1 @moe_router_load_balancing_type=sinkhorn",
+]
+
+
+def tuned(text):
+    base = "hardware=h100 model=moe_tiny gpus=4 parallel=dp_only @no_rope_fusion=true "
+    return plan((base + text).replace("@", "+megatron.args.").split())
+
+
 def convergence(gpus):
     return plan(["sweep=te_convergence", "hardware=h100", f"gpus={gpus}"])
 
@@ -176,3 +195,30 @@ def test_te_builds_every_recipe(parsed):
         "mxfp8": ("MXFP8BlockScaling", [448, 448], True),
         "nvfp4": ("NVFP4BlockScaling", [6, 6], True),
     }
+
+
+def test_megatron_accepts_the_runs_and_starts_of_tuned_scripts():
+    plans = list(map(tuned, TUNED))
+    assert [len(planned.runs) for planned in plans] == [3, 2, 1, 5, 1, 1, 2, 1]
+    jobs = [job for planned in plans for job in (*planned.runs, *planned.starts)]
+    questions = [{"gpus": job.gpus, "argv": job.argv} for job in jobs]
+    answers = ask("megatron_parser.py", questions, megatron_env())
+    assert [args["error"] for args in answers if "error" in args] == []
+    assert [args["fp8_param_gather"] for args in answers[:3]] == [False, False, True]
+
+
+def test_a_precision_aware_optimizer_is_distributed():
+    (run,) = tuned("parallel.distributed_optimizer=auto @use_precision_aware_optimizer=true").runs
+    assert run.distributed_optimizer
+
+
+@pytest.mark.parametrize("flag", ["multi_latent_attention", "apply_layernorm_1p"])
+def test_te_makes_the_start_that_megatrons_own_layers_cannot(flag):
+    (start,) = tuned(f"model.num_query_groups=null @{flag}=true").starts
+    assert start.flag("--transformer-impl") == "transformer_engine"
+
+
+def test_torchs_rms_norm_is_never_asked_for_apexs_persistent_kernel():
+    planned = tuned("impl=local,te")
+    jobs = (*planned.runs, *planned.starts)
+    assert ["--no-persist-layer-norm" in job.argv for job in jobs] == [True, False, True]
