@@ -81,6 +81,16 @@ class Grid:
     def points(self) -> Iterator[Point]:
         return self._product(self._axes)
 
+    def warnings(self) -> list[str]:
+        """Once the points are listed: the options that did not get their way."""
+        given = {axis.key for axis in self._axes}
+        return [
+            f"{option} does not decide {', '.join(keys)}, which the config file sets itself. "
+            "Override each by its key, or delete it from the file."
+            for option, overruled in self._groups.overruled.items()
+            if (keys := [key for key in overruled if key not in given])
+        ]
+
     def sample(self, matters: Callable[[str], bool]) -> tuple[Iterator[Point], int]:
         """The points over the keys that matter, and how many points each of them stands for."""
         read = trees.mentioned_names(

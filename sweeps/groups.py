@@ -29,6 +29,7 @@ class Groups:
         self._lists: dict[tuple[str | None, ...], DefaultsList] = {}
         self._files: dict[tuple[str | None, str | None], Tree] = {}
         self._merged: dict[tuple[str | None, ...], tuple[Tree, Choices]] = {}
+        self.overruled: dict[str, list[str]] = {}  # by each option that `merged` has seen
 
     def selects_option(self, override: Override) -> bool:
         is_group = self._repo.group_exists(override.key_or_group)
@@ -38,11 +39,24 @@ class Groups:
         key = tuple(option.input_line for option in options)
         if key not in self._merged:
             defaults, choices = self._defaults(options)
+            for option in options:
+                if option.input_line not in self.overruled:
+                    self.overruled[str(option.input_line)] = self._overruled(option, defaults)
             self._merged[key] = (
                 functools.reduce(trees.merged, map(self._file, defaults), {}),
                 choices,
             )
         return self._merged[key]
+
+    def _overruled(self, option: Override, defaults: list[ResultDefault]) -> list[str]:
+        """The option's keys that the primary config's own lines, merged after it, change again."""
+        chosen: Tree = {}
+        for default in defaults:
+            if default.primary:
+                return trees.changed_keys(chosen, self._file(default))
+            if default.override_key == option.key_or_group:
+                chosen = self._file(default)
+        return []
 
     def _defaults(self, options: list[Override]) -> tuple[list[ResultDefault], Choices]:
         stand_ins = [self._stand_in(option) for option in options]

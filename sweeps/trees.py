@@ -55,6 +55,18 @@ def _simply_replaces(old: object, new: object) -> bool:
     return not (isinstance(new, list) and _is_interpolation(old))
 
 
+def changed_keys(base: Tree, extra: Tree) -> list[str]:
+    """The dotted keys of `base` to which `extra` gives another value."""
+    keys = []
+    for key, old in base.items():
+        new = extra.get(key, old)
+        if isinstance(old, dict) and isinstance(new, dict):
+            keys += [f"{key}.{inner}" for inner in changed_keys(old, new)]
+        elif new not in (old, MISSING):
+            keys.append(key)
+    return keys
+
+
 def overridden(tree: Tree, override: Override) -> Tree:
     if (result := _assigned(tree, override.key_or_group.split("."), override)) is not None:
         return result

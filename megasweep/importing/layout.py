@@ -13,7 +13,10 @@ def place_layout(draft: Draft) -> None:
     tp, pp = (draft.take(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline"))
     sp = bool(flags.pop("sequence_parallel", False))
     if sp and tp == 1:
-        draft.notes.append("sequence parallelism is off, since Megatron too drops it at tp=1")
+        draft.notes.append(
+            "sequence parallelism is off, since Megatron too drops it at tp=1; "
+            "add parallel.sp=auto when you sweep tp"
+        )
     settings |= {"parallel.tp": tp, "parallel.pp": pp, "parallel.sp": sp and tp > 1}
     _experts(draft, tp)
     _stages(draft, pp)
