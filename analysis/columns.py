@@ -22,6 +22,8 @@ RUN_COLUMNS = {
     **_typed("float64", "tokens_per_s_per_gpu tokens_per_s_per_gpu_low tokens_per_s_per_gpu_high"),
     **_typed("float64", "tflops_per_gpu mfu peak_tflops peak_memory_mb"),
     "peak_memory_is_early": "boolean",
+    **_typed("float64", "pred_step_time_s pred_peak_mem_gb pred_gpu_hours"),
+    "pred_fits": "object",
     **_typed("object", "model hardware device dialect start cause evidence differs_from_plan"),
     "attempts": "Int64",
     **_typed("object", "hosts started_at origin command files audit"),

@@ -54,6 +54,10 @@ class ComparedRun:
         return bool(self.row["status"] == "completed")
 
     @property
+    def was_skipped(self) -> bool:
+        return bool(self.row["status"] == "skipped")
+
+    @property
     def is_sound(self) -> bool:
         """Whether it can be ranked, and be a reference."""
         has_enough = self.row["timed_steps"] >= _ENOUGH_STEPS

@@ -12,6 +12,11 @@ def number(value: Any, spec: str = ",.0f") -> str:
     return "" if value is None or value != value else format(value, spec)
 
 
+def significant(value: float | None) -> str:
+    """Three digits, which is all that a prediction is good for, and no exponent."""
+    return "" if value is None else f"{Decimal(f'{value:.2e}'):,f}"
+
+
 def percent(fraction: float) -> str:
     """Two digits, however small, and no exponent."""
     return f"{Decimal(f'{round(100 * fraction, 9) or 0:.2g}'):f}%"

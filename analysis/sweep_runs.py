@@ -19,7 +19,13 @@ from megasweep.sweeps.folder import Manifest, State, SweepFolder
 from megasweep.sweeps.records import Run
 from megasweep.sweeps.states import survey
 
-_NEEDS_NO_EVIDENCE = (Status.PENDING, Status.RUNNING, Status.COMPLETED, Status.CANCELLED)
+_NEEDS_NO_EVIDENCE = (
+    Status.PENDING,
+    Status.RUNNING,
+    Status.COMPLETED,
+    Status.SKIPPED,
+    Status.CANCELLED,
+)
 _LAST_LINES, _LINE_WIDTH = 12, 300
 
 

@@ -22,6 +22,7 @@ out: null # the sweep folder; by default outputs/MODEL-HASH, where HASH stands f
 image: null # a container image; see launcher.container
 max_points: 100000
 filter: null # keep only the points that meet this, such as tp <= gpus_per_node
+skip_oversized: true # do not launch the runs that are predicted not to fit in memory
 rehearse: false # run a shrunken copy of a GPU sweep on this machine's CPU
 rehearsal_ranks: null # the most ranks in a rehearsal; by default what memory allows, up to 32
 

@@ -1,15 +1,18 @@
 """How a sweep ends in the terminal: the results, each failure's cause and log, and the report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from megasweep.analysis.formats import number
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.records import Run
 from megasweep.terminal import print_table, say
 
+_SKIPS_SHOWN = 5
+
 
 def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
-    """Returns the exit code: 1 unless all of `runs` have completed."""
+    """Returns the exit code: 1 unless all of `runs` have completed or were skipped."""
     from megasweep.analysis.findings import examine  # pandas and matplotlib take a second
     from megasweep.analysis.frames import load
     from megasweep.analysis.report import write_report
@@ -40,14 +43,15 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
             for run in ours
         ),
     )
-    failed = [run.row for run in ours if not run.completed]
+    _say_skipped([run.row for run in ours if run.was_skipped])
+    failed = [run.row for run in ours if not (run.completed or run.was_skipped)]
     for row in failed:
         say(f"\n{row['name']}: {row['status']}: {row['cause'] or 'not started'}")
         if row["source"]:
             say(f"  log: {row['source']}")
     for row in (run.row for run in ours if run.row["differs_from_plan"]):
         say(f"\n{row['name']} did not run as planned: {row['differs_from_plan']}")
-    if len(by_id) > 1:
+    if sum(not run.was_skipped for run in findings.runs) > 1:
         judgement = findings.judgement
         say(f"\nSame model? {judgement.tally}; `megasweep check` has the evidence.")
         for text in judgement.patterns:
@@ -55,3 +59,13 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
     write_report(findings, folder.report_path, folder.root.name)
     say(f"\nReport: {folder.report_path}")
     return 1 if failed else 0
+
+
+def _say_skipped(rows: Sequence[Mapping[str, Any]]) -> None:
+    lines = [f"{row['name']}: skipped: {row['cause']}" for row in rows[:_SKIPS_SHOWN]]
+    if len(rows) > _SKIPS_SHOWN:
+        lines.append(
+            f"{len(rows) - _SKIPS_SHOWN:,} more were skipped; `megasweep status` says why."
+        )
+    if lines:
+        say("\n" + "\n".join(lines))

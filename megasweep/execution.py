@@ -15,11 +15,12 @@ from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import Plan
 from megasweep.sweeps.records import Job, Run
 from megasweep.sweeps.saved_launcher import save_launcher
-from megasweep.sweeps.states import Survey, missing_jobs, survey
+from megasweep.sweeps.skipping import SWITCH, Selection, record_skips, select
+from megasweep.sweeps.states import Survey, survey
 from megasweep.terminal import say
 
 
-def announce(plan: Plan, found: Survey, jobs: Sequence[Job]) -> None:
+def announce(plan: Plan, found: Survey, selection: Selection) -> None:
     hardware = ", ".join(dict.fromkeys(run.hardware for run in plan.runs))
     say(f"{count(len(plan.runs), 'run')} on {hardware}, in {plan.out}")
     if plan.rejected:
@@ -28,13 +29,27 @@ def announce(plan: Plan, found: Survey, jobs: Sequence[Job]) -> None:
         say(warning)
     if plan.secrets:
         say(f"Taken for secrets, so neither recorded nor swept: {', '.join(plan.secrets)}")
-    to_run = sum(isinstance(job, Run) for job in jobs)
+    to_run = sum(isinstance(job, Run) for job in selection.jobs)
     queued = sum(found.states[run.id].slurm_job is not None for run in plan.runs)
     if queued:
         say(f"{queued} already in Slurm's queue.")
-    if done := len(plan.runs) - to_run - queued:
+    _announce_skips(plan, selection)
+    left_out = len(selection.skipped) + len(selection.confirmed)
+    if done := len(plan.runs) - to_run - queued - left_out:
         rest = f"running the other {to_run}" if to_run else "nothing is left to launch"
         say(f"{done} already completed and will not run again; {rest}.")
+
+
+def _announce_skips(plan: Plan, selection: Selection) -> None:
+    if len(selection.skipped) == len(plan.runs):
+        say(
+            "Every run is predicted not to fit in memory, so nothing is launched. Try more GPUs, a "
+            f"smaller micro-batch or recomputation, or run them anyway with {SWITCH}."
+        )
+    elif selection.skipped:
+        say(f"{len(selection.skipped)} skipped, as predicted not to fit; {SWITCH} runs them.")
+    if confirmed := len(selection.confirmed):
+        say(f"{confirmed} ran out of memory as predicted, and will run again only with {SWITCH}.")
 
 
 def wait_notice(folder: SweepFolder) -> None:
@@ -42,10 +57,11 @@ def wait_notice(folder: SweepFolder) -> None:
 
 
 def run_locally(plan: Plan, finish: Callable[[SweepFolder, Sequence[Run]], int] = conclude) -> int:
-    """Returns `finish`'s exit code: by default 1 unless every run of the plan has completed."""
+    """Returns `finish`'s exit code: by default 1 unless every run completed or was skipped."""
     folder = SweepFolder(plan.out)
     # Checked before the lock too, so that a refused sweep leaves no folder.
-    if jobs := missing_jobs(folder, plan.manifest, survey(folder, plan.manifest)):
+    found = survey(folder, plan.manifest)
+    if jobs := select(folder, plan.manifest, found, skip=plan.skip_oversized).jobs:
         _prepare(plan, jobs)
     with folder.locked(lambda: wait_notice(folder)):
         manifest = folder.add(plan.manifest)
@@ -54,12 +70,13 @@ def run_locally(plan: Plan, finish: Callable[[SweepFolder, Sequence[Run]], int] 
             raise UsageError(
                 "Slurm has some of these runs. Use `megasweep wait` or `cancel` first."
             )
-        jobs = missing_jobs(folder, manifest, found)
-        announce(plan, found, jobs)
-        if jobs:
+        selection = select(folder, manifest, found, skip=plan.skip_oversized)
+        announce(plan, found, selection)
+        record_skips(folder, selection)
+        if selection.jobs:
             freeze_code(folder)
             save_launcher(folder, plan.launcher)
-            _run(plan, folder, jobs)
+            _run(plan, folder, selection.jobs)
         return finish(folder, manifest.runs)
 
 

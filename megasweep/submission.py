@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from megasweep.analysis.formats import count
+from megasweep.analysis.formats import count, significant
 from megasweep.conclusion import conclude
 from megasweep.execution import announce, wait_notice
 from megasweep.following import wait_for
@@ -24,7 +24,8 @@ from megasweep.sweeps.plan import Plan
 from megasweep.sweeps.records import Job, Run
 from megasweep.sweeps.saved_launcher import save_launcher
 from megasweep.sweeps.scheduler import SlurmError
-from megasweep.sweeps.states import Survey, missing_jobs, survey
+from megasweep.sweeps.skipping import Selection, record_skips, select
+from megasweep.sweeps.states import Survey, survey
 from megasweep.terminal import say
 
 
@@ -32,25 +33,27 @@ def run_on_slurm(plan: Plan) -> int:
     folder, site = SweepFolder(plan.out), Site(plan.launcher)
     require_plain_path(folder.root)
     # Checked before the lock, so that a refused sweep leaves no folder.
-    found, jobs = _what_is_missing(folder, plan.manifest)
-    for shape, name in {r.shape: r.jobs[-1].name for r in _requests(jobs, site)}.items():
+    found, selection = _what_is_missing(plan, folder, plan.manifest)
+    requests = _requests(selection.jobs, site)
+    for shape, name in {r.shape: r.jobs[-1].name for r in requests}.items():
         if warning := site.check(shape, name):
             say(warning)
     trainer = TrainerCommand.prepare(folder, plan.launcher, plan.runs, say)
     if plan.launcher.dry_run:
-        announce(plan, found, jobs)
-        _show(Submitter(site, trainer, found), _requests(jobs, site), site)
+        announce(plan, found, selection)
+        _show(Submitter(site, trainer, found), requests, site)
         return 0
     with folder.locked(lambda: wait_notice(folder)) as lock:
         manifest = folder.add(plan.manifest)
-        found, jobs = _what_is_missing(folder, manifest)
+        found, selection = _what_is_missing(plan, folder, manifest)
         if cancel_stranded(folder, manifest, found):
-            found, jobs = _what_is_missing(folder, manifest)
-        announce(plan, found, jobs)
+            found, selection = _what_is_missing(plan, folder, manifest)
+        announce(plan, found, selection)
+        record_skips(folder, selection)
         for batch in found.active:
             batch.save(folder)  # with its id, if a killed command had not recorded that
         freeze_code(folder)
-        if jobs:
+        if jobs := selection.jobs:
             save_launcher(folder, plan.launcher)
         _submit(plan, Submitter(site, trainer, found), _requests(jobs, site), site, lock)
     if plan.launcher.wait:
@@ -61,10 +64,12 @@ def run_on_slurm(plan: Plan) -> int:
     return 0
 
 
-def _what_is_missing(folder: SweepFolder, manifest: Manifest) -> tuple[Survey, list[Job]]:
+def _what_is_missing(
+    plan: Plan, folder: SweepFolder, manifest: Manifest
+) -> tuple[Survey, Selection]:
     found = survey(folder, manifest)
     found.require_slurm()
-    return found, missing_jobs(folder, manifest, found)
+    return found, select(folder, manifest, found, skip=plan.skip_oversized)
 
 
 def _requests(jobs: Sequence[Job], site: Site) -> list[Request]:
@@ -79,6 +84,10 @@ def _say_cost(requests: Sequence[Request], site: Site) -> None:
         f"It can cost at most {cost}, if every job runs for timeout_min={launcher.timeout_min:g} "
         f"and is requeued max_requeues={launcher.max_requeues} times."
     )
+    hours = [job.pred_gpu_hours for r in requests for job in r.jobs if isinstance(job, Run)]
+    if all(hours):
+        total = significant(sum(filter(None, hours)))
+        say(f"The training steps alone are predicted to take {total} GPU-hours.")
 
 
 def _show(submitter: Submitter, requests: Sequence[Request], site: Site) -> None:

@@ -2,7 +2,7 @@
 
 import fcntl
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -61,12 +61,17 @@ class SweepFolder:
     def start_checkpoint(self, start_id: str) -> Path:
         return self.root / "starts" / start_id / "checkpoint"
 
+    def skip_notice(self, job: Job) -> Path:
+        return self.home(job) / "skipped.txt"
+
     def state(self, job: Job) -> State:
         """By its own files alone. `states.survey` also asks Slurm."""
         attempts = attempts_in(self.home(job))
-        if not attempts:
-            return State(None, Record(status=Status.PENDING))
-        return State(attempts[-1], attempts[-1].read())
+        latest = attempts[-1] if attempts else None
+        with suppress(FileNotFoundError):
+            cause = self.skip_notice(job).read_text(errors="replace").strip()
+            return State(latest, Record(status=Status.SKIPPED, cause=cause))
+        return State(latest, latest.read() if latest else Record(status=Status.PENDING))
 
     def has_start(self, start_id: str) -> bool:
         """Megatron writes this file last. People delete checkpoints, so a status is not enough."""

@@ -23,6 +23,7 @@ from megasweep.sweeps.naming import named
 from megasweep.sweeps.nearest import nearest
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.points import settings_of
+from megasweep.sweeps.predicted import Predictions
 from megasweep.sweeps.records import Job, Rejected, Run, digest
 from megasweep.sweeps.runs import RunMaker, start_job
 from megasweep.sweeps.settings import Hardware, Launcher, Settings
@@ -42,6 +43,8 @@ class Plan:
     hardware: list[Hardware]  # of the runs
     filtered: int  # valid layouts that `filter=` left out
     nearest: list[str]  # where nothing can run, overrides that would change that
+    prediction_notes: list[str]  # what the predictions lack, and why
+    skip_oversized: bool
     points: dict[str, tuple[Settings, Layout]] = field(repr=False)  # by run id
     secrets: dict[str, str] = field(repr=False)
 
@@ -120,6 +123,7 @@ def _refuse_too_many(parts: list[Grid]) -> None:
 class _Planner:
     def __init__(self) -> None:
         self._environments = EnvironmentReader()
+        self._predictions = Predictions()
         self._first: Settings | None = None
         self._runs: dict[str, Run] = {}
         self._starts: dict[str, Job] = {}
@@ -137,6 +141,7 @@ class _Planner:
         _require_constant("out", self._first.out, settings.out)
         _require_constant("launcher", self._first.launcher, settings.launcher)
         _require_constant("sharding", self._first.sharding, settings.sharding)
+        _require_constant("skip_oversized", self._first.skip_oversized, settings.skip_oversized)
         find_trainer(settings.megatron.path, settings.image)  # an error even if nothing can run
         environment = self._environments.read(settings.env)
         for name, value in environment.secret.items():
@@ -145,11 +150,12 @@ class _Planner:
             )
         if valid := list(self._valid_layouts(settings)):
             self._hardware[settings.hardware] = None
+            predicted = list(map(self._predictions.of(settings), valid))
             for repeat in settings.each_repeat():
                 start = self._start(repeat, environment) if repeat.shares_start else None
                 maker = RunMaker(repeat, environment, start)
-                for layout in valid:
-                    run = maker.make(layout)
+                for layout, prediction in zip(valid, predicted, strict=True):
+                    run = maker.make(layout, prediction)
                     self._runs.setdefault(run.id, run)
                     self._points.setdefault(run.id, (repeat, layout))
 
@@ -206,6 +212,8 @@ class _Planner:
             hardware=list(self._hardware),
             filtered=self._filtered,
             nearest=nearest([point[1:] for point in closest_first]),
+            prediction_notes=self._predictions.notes,
+            skip_oversized=first.skip_oversized,
             points=self._points,
             secrets=self._secrets,
         )

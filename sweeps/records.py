@@ -84,6 +84,14 @@ class Run(Labels, Job):
     peak_tflops: float | None = None
     gpus_per_node: int = 8
     warnings: list[str] = field(default_factory=list)
+    # As predicted when it was last planned. None is unknown.
+    usable_memory_gb: float | None = None  # what pred_fits is judged against
+    activation_factor: float = 1.0
+    pred_peak_mem_gb: float | None = None  # GiB allocated, on the fullest rank
+    pred_fits: str | None = None  # yes, borderline or no
+    pred_step_time_s: float | None = None
+    pred_step_parts_s: dict[str, float] | None = None
+    pred_gpu_hours: float | None = None  # of its training steps alone
 
 
 @dataclass(frozen=True, kw_only=True)

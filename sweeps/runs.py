@@ -105,7 +105,7 @@ class RunMaker:
             "gpus_per_node": settings.gpus_per_node,
         }
 
-    def make(self, layout: Layout) -> Run:
+    def make(self, layout: Layout, predicted: dict[str, Any]) -> Run:
         """The run, still without its name and its paths in the sweep folder."""
         flags = layout_flags(self._settings, layout)
         words, members = zip(*itertools.starmap(_layout_flag, flags.items()), strict=True)
@@ -117,6 +117,7 @@ class RunMaker:
             settings=self._flat | chosen,
             warnings=self._warnings + rules.layout_warnings(self._settings, layout),
             **self._shared,
+            **predicted,
             **layout._asdict(),
         )
 

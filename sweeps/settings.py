@@ -274,6 +274,7 @@ class Settings:
     image: Line | None
     max_points: Positive
     filter: str | None
+    skip_oversized: bool
     rehearse: bool
     rehearsal_ranks: Size | None
     parallel: Parallel

@@ -97,7 +97,7 @@ class _Reader:
 
     def read(self, job: Job) -> None:
         state = self._folder.state(job) if job.id in self._tried else _NO_STATE
-        if job.id in self._latest:
+        if job.id in self._latest and state.status != Status.SKIPPED:
             state = self._under_slurm(job, state, *self._latest[job.id])
         self.states[job.id] = state
 

@@ -5,6 +5,8 @@ defaults:
   - override /dtype: bf16
   - override /train: te_convergence
 
+skip_oversized: false # the matrix is the same on every GPU
+
 parallel:
   dp: auto
   sp: auto

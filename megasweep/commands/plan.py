@@ -1,21 +1,27 @@
 """`megasweep plan`."""
 
+import math
+from collections import Counter
 from typing import Any
 
-from megasweep.analysis.formats import count
+from megasweep.analysis.formats import count, significant
 from megasweep.commands.arguments import config_parser
 from megasweep.rehearsing import describe_plan, with_stand_ins
 from megasweep.sweeps.naming import rejected_name
 from megasweep.sweeps.plan import Plan, plan
+from megasweep.sweeps.records import Run
 from megasweep.sweeps.rehearsal import rehearsal_of
-from megasweep.terminal import print_json, say
+from megasweep.sweeps.skipping import SWITCH
+from megasweep.terminal import print_json, print_table, say
+
+_FITS = {"yes": "fits", "borderline": "borderline", "no": "does not fit"}
 
 
 def main(arguments: list[str]) -> int:
     parser = config_parser(
         "plan",
-        "List the runs that `megasweep run` would launch, and the points that it "
-        "would reject. Nothing is launched or written.",
+        "List the runs that `megasweep run` would launch, with their predicted memory and "
+        "step time, and the points that it would reject. Nothing is launched or written.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with Megatron's arguments")
     args = parser.parse_intermixed_args(arguments)
@@ -26,30 +32,69 @@ def main(arguments: list[str]) -> int:
         content = _as_json(planned)
         print_json(with_stand_ins(content, rehearsal) if rehearsal else content)
     else:
-        _print_plan(planned)
+        _print_plan(planned, with_predictions=not rehearsal)
         if rehearsal:
             describe_plan(rehearsal)
     real.require_runs()
     return 0
 
 
+def _fastest_first(runs: list[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: (run.pred_fits == "no", run.pred_step_time_s or math.inf))
+
+
 def _as_json(planned: Plan) -> dict[str, Any]:
+    runs = _fastest_first(planned.runs)
     return {
         "out": str(planned.out),
-        "runs": [vars(run) | {"fp8_emulated": bool(run.emulated_recipe)} for run in planned.runs],
+        "runs": [vars(run) | {"fp8_emulated": bool(run.emulated_recipe)} for run in runs],
         "rejected": [vars(point) for point in planned.rejected],
         "filtered": planned.filtered,
         "nearest": planned.nearest,
+        "prediction_notes": planned.prediction_notes,
     }
 
 
-def _print_plan(planned: Plan) -> None:
+def _print_runs(runs: list[Run], *, with_predictions: bool) -> None:
+    predicted = {
+        ">memory GiB": [significant(run.pred_peak_mem_gb) for run in runs],
+        "fits?": [_FITS.get(run.pred_fits or "") for run in runs],
+        ">step s": [significant(run.pred_step_time_s) for run in runs],
+        ">GPU-hours": [significant(run.pred_gpu_hours) for run in runs],
+    }
+    columns = {
+        "id": [run.id for run in runs],
+        ">gpus": [run.gpus for run in runs],
+        **{title: cells for title, cells in predicted.items() if with_predictions and any(cells)},
+        "run": [run.name for run in runs],
+    }
+    print_table(list(columns), zip(*columns.values(), strict=True))
+    say("")
+
+
+def _print_predicted_totals(planned: Plan) -> None:
+    say("The table's figures are predicted, not measured. Memory is that of the fullest rank.")
+    for note in planned.prediction_notes:
+        say(note)
+    tally = Counter(run.pred_fits for run in planned.runs)
+    if counts := [f"{words}: {tally[key]:,}" for key, words in _FITS.items() if tally[key]]:
+        say(f"{'; '.join(counts).capitalize()}.")
+    if tally["no"] and planned.skip_oversized:
+        say(f"`megasweep run` skips what does not fit, unless it is given {SWITCH}.")
+    launched = (r for r in planned.runs if r.pred_fits != "no" or not planned.skip_oversized)
+    if hours := [run.pred_gpu_hours for run in launched if run.pred_gpu_hours]:
+        say(
+            f"The training steps of {count(len(hours), 'run')} are predicted to take "
+            f"{significant(sum(hours))} GPU-hours, without start-up and evaluation."
+        )
+
+
+def _print_plan(planned: Plan, *, with_predictions: bool) -> None:
     hardware = ", ".join(
         sorted({r.hardware for r in planned.runs} | {p.hardware for p in planned.rejected})
     )
     if planned.runs:
-        say(f"{'id':12}  gpus  run")
-        say("\n".join(f"{run.id}  {run.gpus:4}  {run.name}" for run in planned.runs) + "\n")
+        _print_runs(_fastest_first(planned.runs), with_predictions=with_predictions)
     if planned.secrets:
         say(f"Taken for secrets, so neither recorded nor swept: {', '.join(planned.secrets)}\n")
     if planned.rejected:
@@ -59,6 +104,8 @@ def _print_plan(planned: Plan) -> None:
             say(f"  {rejected_name(point)} at gpus={point.gpus}{reasons}")
         say("")
     runs, rejected = count(len(planned.runs), "run"), count(len(planned.rejected), "rejected point")
+    if planned.runs and with_predictions:
+        _print_predicted_totals(planned)
     for warning in planned.warnings:
         say(warning)
     left_out = f" filter= left out {planned.filtered:,} more." if planned.filtered else ""
