@@ -122,7 +122,7 @@ hardware:
   memory_efficiency: 0.8
   node_link_efficiency: 0.7
   network_efficiency: 0.8
-  node_link_latency_us: 10
+  node_link_latency_us: 5
   network_latency_us: 30
   launch_us: 30 # the host's time for each kernel
   fp8_speedup: 1.8 # of a matrix product

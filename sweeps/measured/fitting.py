@@ -14,13 +14,13 @@ from megasweep.sweeps.measured.samples import Predictors, Sample
 from megasweep.sweeps.prediction.predictor import GIB, Prediction
 from megasweep.sweeps.settings import Hardware
 
-# With their bounds. A link that is slower than a twentieth of its rating is broken.
+# With their bounds. Protocols take their share of a link.
 SPEED_CONSTANTS = {
     "matmul_efficiency": (0.05, 1.0),
     "attention_efficiency": (0.05, 1.0),
     "memory_efficiency": (0.05, 1.0),
-    "node_link_efficiency": (0.05, 1.0),
-    "network_efficiency": (0.05, 1.0),
+    "node_link_efficiency": (0.05, 0.85),
+    "network_efficiency": (0.05, 0.95),
     "node_link_latency_us": (1.0, 1000.0),
     "network_latency_us": (1.0, 10_000.0),
     "launch_us": (1.0, 1000.0),

@@ -34,11 +34,14 @@ def job_of(cells: Cells, gpu: Hardware | None) -> tuple[Training, Layout]:
         raise BadRow(problem)
     precision = cells.word("precision", _PRECISIONS, "bf16")
     is_plain = precision in ("bf16", "fp16", "fp32")
+    has_dropout = cells.flag("dropout", not model.swiglu)
     training = Training(
         model=model,
         global_batch_size=batch,
         dtype=precision if is_plain else "bf16",
         fp8_recipe=None if is_plain else precision,
+        attention_dropout=has_dropout,
+        hidden_dropout=has_dropout,
         gpus_per_node=cells.size("gpus_per_node") or (gpu.gpus_per_node if gpu else 8),
         args=_uneven_stages(model.num_layers, at),
     )

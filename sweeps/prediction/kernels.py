@@ -10,13 +10,14 @@ _TF32_SLOWDOWN, _FP32_SLOWDOWN = 2, 15  # of the peak, for TE's products and for
 _BACKWARD_TRAFFIC = 1.5  # it reads the saved input too
 _BACKWARD_ATTENTION = 2.5  # fused kernels compute the scores again
 _BACKWARD_KERNELS = 2
+_SHARPNESS = 8
 
 
 class Passes(NamedTuple):
     forward: float
     backward: float
     attention: float  # the part of `forward` that selective recompute repeats
-    launching: float  # the host's time for the forward pass
+    kernels: float  # of the forward pass
 
 
 def passes_of(training: Training, gpu: Hardware, block: Block, kind: str) -> Passes:
@@ -55,11 +56,14 @@ def passes_of(training: Training, gpu: Hardware, block: Block, kind: str) -> Pas
         + _BACKWARD_TRAFFIC * elementwise
         + attention_back,
         attention=attention,
-        launching=block.kernels * gpu.launch_us * 1e-6,
+        kernels=block.kernels,
     )
 
 
-def with_launching(device: float, forward_launching: float, forward_passes: float) -> float:
+def with_launching(
+    gpu: Hardware, device: float, kernels: float, forward_passes: float, collectives: float
+) -> float:
     """The host runs ahead of the GPU, so the slower one counts, and both where they are near."""
-    host = forward_launching * (forward_passes + _BACKWARD_KERNELS)
-    return float((device**3 + host**3) ** (1 / 3))
+    launches = kernels * (forward_passes + _BACKWARD_KERNELS) + collectives
+    host = launches * gpu.launch_us * 1e-6
+    return float((device**_SHARPNESS + host**_SHARPNESS) ** (1 / _SHARPNESS))

@@ -12,7 +12,8 @@ class Group(NamedTuple):
     on_node: int  # of its ranks
     inside: float  # bytes a second that a rank can send within its node
     across: float  # and to other nodes
-    latency: float  # seconds a hop, on the slowest link that it uses
+    latency: float  # seconds, of a collective
+    hop: float  # and of one send
 
     def ring(self, whole: float) -> float:
         """An all-gather or a reduce-scatter of a tensor of `whole` bytes. An all-reduce is two.
@@ -25,22 +26,20 @@ class Group(NamedTuple):
         seconds = whole * (1 - 1 / self.on_node) / self.inside
         if nodes > 1:
             seconds = max(seconds, whole * (1 - 1 / nodes) / (self.across * self.on_node))
-        return seconds + self.latency * math.log2(self.size)
+        return seconds + self.latency
 
     def all_to_all(self, own: float) -> float:
         """A rank's bytes go to all ranks in equal parts; those for other nodes by its own card."""
         if self.size == 1:
             return 0
         near, far = (self.on_node - 1) / self.size, 1 - self.on_node / self.size
-        return own * max(near / self.inside, far / self.across) + self.latency * math.log2(
-            self.size
-        )
+        return own * max(near / self.inside, far / self.across) + self.latency
 
     def send(self, size: float) -> float:
         """To a neighbour. Where the group crosses nodes, that hop sets the pace."""
         if self.size == 1:
             return 0
-        return size / (self.inside if self.on_node == self.size else self.across) + self.latency
+        return size / (self.inside if self.on_node == self.size else self.across) + self.hop
 
 
 class Groups(NamedTuple):
@@ -63,7 +62,9 @@ def groups_on(mesh: Mesh, gpu: Hardware) -> Groups:
     def group(*axes: str) -> Group:
         size = math.prod(sizes[axis] for axis in axes)
         on_node = mesh.ranks_sharing_node(*axes) if size > 1 else 1
-        latency = gpu.node_link_latency_us if on_node == size else gpu.network_latency_us
-        return Group(size, on_node, inside, across, latency * 1e-6)
+        near, far = gpu.node_link_latency_us * 1e-6, gpu.network_latency_us * 1e-6
+        # NCCL chains the ranks of a node, and joins the nodes in a tree.
+        latency = near * (on_node - 1) + far * math.log2(size / on_node)
+        return Group(size, on_node, inside, across, latency, near if on_node == size else far)
 
     return Groups(*(group("cp", "dp") if axis == "dp" else group(axis) for axis in Groups._fields))

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.prediction import step_time as timing
 from megasweep.sweeps.prediction.blocks import Block, blocks_for
-from megasweep.sweeps.prediction.kernels import passes_of
 from megasweep.sweeps.prediction.memory import Held, StageMemory, held_by, stage_memory
 from megasweep.sweeps.prediction.network import Groups, groups_on
 from megasweep.sweeps.prediction.pipeline import Stage, all_stages, distinct_stages
@@ -118,13 +117,11 @@ class Predictor:
 
     def _costs(self, at: Layout, groups: Groups) -> dict[str, Cost]:
         training, gpu = self.training, self.gpu
-        recomputed = timing.recomputed(training, at)
+        recomputed = timing.recomputed_layers(training, at)
 
         def make() -> dict[str, Cost]:
             return {
-                kind: timing.block_cost(
-                    training, at, groups, kind, passes_of(training, gpu, block, kind), recomputed
-                )
+                kind: timing.block_cost(training, at, gpu, groups, kind, block)
                 for kind, block in self._blocks(at).items()
             }
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from megasweep.sweeps.layout import Layout
-from megasweep.sweeps.prediction.blocks import routed_tokens
-from megasweep.sweeps.prediction.kernels import Passes, with_launching
+from megasweep.sweeps.prediction.blocks import Block, routed_tokens
+from megasweep.sweeps.prediction.kernels import Passes, passes_of, with_launching
 from megasweep.sweeps.prediction.memory import Held, optimizer_bytes
 from megasweep.sweeps.prediction.network import Groups
 from megasweep.sweeps.prediction.pipeline import Stage, recomputed_share
@@ -44,8 +44,9 @@ class Cost(NamedTuple):
 
 
 def block_cost(
-    training: Training, at: Layout, groups: Groups, kind: str, passes: Passes, recomputed: float
+    training: Training, at: Layout, gpu: Hardware, groups: Groups, kind: str, block: Block
 ) -> Cost:
+    passes, recomputed = passes_of(training, gpu, block, kind), recomputed_layers(training, at)
     model, value = training.model, training.value_bytes
     tokens = model.seq_length * at.micro_batch_size / at.cp
     all_reduce = 2 * groups.tp.ring(tokens * model.hidden_size * value)
@@ -67,7 +68,8 @@ def block_cost(
         routed = routed_tokens(training, at) * model.hidden_size * value
         one_way = groups.ep.all_to_all(routed) + groups.etp.ring(routed * at.etp)
         ep = 2 * one_way * (forwards + 1)
-    total = with_launching(device + tp + cp + ep, passes.launching, forwards)
+    collectives = (forwards + 1) * ((1 + at.sp) * bool(tp) + (at.cp - 1) * bool(cp) + 2 * bool(ep))
+    total = with_launching(gpu, device + tp + cp + ep, passes.kernels, forwards, collectives)
     return Cost(total - tp - cp - ep, tp, cp, ep)
 
 
@@ -127,7 +129,7 @@ def stage_cost(stage: Stage, costs: Mapping[str, Cost]) -> Cost:
     return Cost(compute, tp, cp, ep)
 
 
-def recomputed(training: Training, at: Layout) -> float:
+def recomputed_layers(training: Training, at: Layout) -> float:
     return recomputed_share(training, at, max(training.model.num_layers // at.pp, 1))
 
 
