@@ -122,9 +122,10 @@ hardware:
   memory_efficiency: 0.8
   node_link_efficiency: 0.7
   network_efficiency: 0.8
+  network_halving_nodes: 512 # the size of job at which congestion halves that
   node_link_latency_us: 5
   network_latency_us: 30
-  launch_us: 30 # the host's time for each kernel
+  launch_us: 45 # the host's time for each kernel
   fp8_speedup: 1.8 # of a matrix product
   activation_factor: 1.0 # times the activations that are counted
   usable_memory: 0.965 # the GiB that torch can allocate, for each GB of memory_gb
