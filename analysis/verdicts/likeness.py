@@ -9,6 +9,7 @@ from megasweep.analysis.formats import plain
 from megasweep.analysis.logs.arguments import Arguments
 from megasweep.analysis.verdicts.configurations import SEED, Configuration
 from megasweep.analysis.verdicts.pairs import Pair
+from megasweep.analysis.verdicts.routing import routing_caveat
 from megasweep.sweeps.layout import MESH_AXES
 
 _DROPOUTS = ("train.attention_dropout", "train.hidden_dropout")
@@ -41,12 +42,14 @@ def likeness(pairs: list[Pair]) -> Likeness:
         "Products were rounded to TF32, which +env.NVIDIA_TF32_OVERRIDE=0 stops.": uses_tf32,
         "The logs have different intervals, so the finer one was averaged.": not pair.logs_alike,
     }
+    if routing := routing_caveat(pair.run, pair.reference):
+        caveats[routing] = True
     is_exact = is_fp32 and not uses_tf32 and pair.logs_alike and set(dropouts) == {0}
     return Likeness(
         caveats=tuple(text for text, applies in caveats.items() if applies),
         started_apart=started_apart,
         may_match=not started_apart and (_same_layout(pair) or not any(dropouts)),
-        must_match=started_alike and is_exact,
+        must_match=started_alike and is_exact and not routing,
     )
 
 

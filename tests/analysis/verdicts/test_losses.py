@@ -86,6 +86,28 @@ def test_unlike_runs_get_no_tight_verdict(both, own, said, gap):
     assert said in check["text"]
 
 
+AUX_LOSS = {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("router", "micro_batch_size", "verdict"),
+    [
+        (AUX_LOSS, 4, "inconclusive"),
+        (AUX_LOSS, 2, "fail"),
+        (AUX_LOSS | {"moe_aux_loss_coeff": 0.0}, 4, "fail"),
+        (AUX_LOSS | {"moe_router_load_balancing_type": "seq_aux_loss"}, 4, "fail"),
+        ({"moe_expert_capacity_factor": 1.0}, 2, "inconclusive"),
+    ],
+)
+def test_a_router_that_depends_on_the_layout_need_not_match(router, micro_batch_size, verdict):
+    both = {"num_experts": 4, "micro_batch_size": 2} | router
+    log("a.log", **both)
+    log("b.log", curve(1e-4), **both | TP2 | {"micro_batch_size": micro_batch_size})
+    check = only_check("check", "a.log", "b.log")
+    assert check["verdict"] == verdict
+    assert ("the router depends on" in check["text"]) == (verdict == "inconclusive")
+
+
 def test_without_a_known_start_the_first_loss_tells():
     unknown = {"pretrained_checkpoint": None}
     assert against_plain(curve(1e-3 * (STEP > 5)), both=unknown)["verdict"] == "fail"
