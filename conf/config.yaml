@@ -167,6 +167,14 @@ megatron:
   version: null # that of the checkout, or of the built-in trainer
   args: {}
 
+tune: # only for `megasweep tune`
+  max_runs: 30 # in the folder, with the repeats
+  max_gpu_hours: null # of all attempts in the folder
+  steps: 12 # of each run
+  parallel: 3 # runs at once on Slurm; on one machine they take turns
+  finalists: 3 # the most layouts that are repeated
+  repeats: 3 # the seeds that each of them runs on
+
 sharding: {} # more rules for `explain`, such as embed: dp
 
 env:

@@ -265,6 +265,17 @@ class Launcher:
 
 @strict
 @dataclass(frozen=True, kw_only=True)
+class Tune:
+    max_runs: Positive | None
+    max_gpu_hours: AboveZero | None
+    steps: Annotated[int, Field(ge=4, le=10**6), Number]  # the first two are never timed
+    parallel: Positive
+    finalists: Positive
+    repeats: Annotated[int, Field(gt=0, le=100), Number]
+
+
+@strict
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     gpus: Sizes
     dtype: Literal["fp32", "bf16", "fp16"]
@@ -286,6 +297,7 @@ class Settings:
     hardware: Hardware
     launcher: Launcher
     megatron: Megatron
+    tune: Tune
     env: dict[str, Scalar | None]
     sharding: dict[str, str | list[str] | None]
 
