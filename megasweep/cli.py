@@ -14,6 +14,7 @@ _COMMANDS = {
     "plan": "List a sweep's runs, and its rejected points with their reasons",
     "explain": "Show one layout's mesh, the shards of its tensors, and its random seeds",
     "run": "Run a sweep, or what is left of it, here or on Slurm",
+    "tune": "Find the fastest layout of one job with a few short runs",
     "status": "Show where each run of a sweep stands",
     "wait": "Wait for a sweep, then show its results",
     "logs": "Print or follow a run's log",

@@ -1,0 +1,136 @@
+"""What to launch next: unfinished runs, then new layouts, then the finalists again."""
+
+import math
+from collections.abc import Collection, Iterator
+from enum import StrEnum
+from functools import cached_property
+
+from megasweep.tuning.budget import Budget
+from megasweep.tuning.search import Search
+from megasweep.tuning.space import Space
+from megasweep.tuning.standings import Standings
+from megasweep.tuning.trials import Key, Outcome, Trials
+
+_MOST_FOR_REPEATS = 1 / 3  # of the budget, where the search could use it all
+_SAFE_MEMORY_SHARE = 0.85
+_REFERENCES_TRIED = 3
+
+
+class Stop(StrEnum):
+    SETTLED = "settled"
+    EXHAUSTED = "exhausted"
+    NOTHING_FITS = "nothing_fits"
+    MAX_RUNS = "max_runs"
+    MAX_GPU_HOURS = "max_gpu_hours"
+    SETUP_ERROR = "setup_error"
+    CANCELLED = "cancelled"
+
+
+class Policy:
+    """For one state of the folder. `again` are the runs there that are to be launched again."""
+
+    def __init__(self, space: Space, trials: Trials, again: Collection[Key] = ()) -> None:
+        self._space, self._trials, self._again = space, trials, again
+        self._tune = space.job.tune
+        self._under_way = [trial.key for trial in trials.that(Outcome.UNDER_WAY)]
+        self.budget, self.standings = Budget(space, trials), Standings(trials.timed)
+
+    @cached_property
+    def search(self) -> Search:
+        search = Search(self._space.candidates)
+        for trial in self._trials:
+            option, outcome = trial.key.option, trial.outcome
+            if option in self._trials.timed:
+                if trial.seconds:
+                    search.timed(option, trial.seconds)
+            elif outcome == Outcome.OUT_OF_MEMORY:
+                search.out_of_memory(option)
+            elif outcome != Outcome.UNDER_WAY and trial.key not in self._again:
+                search.failed(option)  # which only keeps it from being proposed
+        return search
+
+    def next_runs(self, slots: int) -> list[Key]:
+        chosen: list[Key] = []
+        for key in self._again:
+            if len(chosen) < slots and not self._limit(key, chosen):
+                chosen.append(key)
+        while len(chosen) < slots and (new := self._proposal(chosen)):
+            if self._limit(new, chosen, spares_repeats=True):
+                break
+            chosen.append(new)
+        if all(key.repeat for key in (*self._under_way, *chosen)):  # the finalists are known
+            for key in self._finals():
+                if len(chosen) < slots and not self._limit(key, chosen):
+                    chosen.append(key)
+        return chosen
+
+    def stop(self) -> Stop:
+        """Once nothing is under way, and `next_runs` is empty."""
+        if key := next(iter(self._again), None) or self._proposal([]):
+            return self._limit(key, [], spares_repeats=True) or Stop.MAX_GPU_HOURS
+        if len({trial.key.option for trial in self._trials}) == len(self._space.options):
+            return Stop.EXHAUSTED
+        return Stop.SETTLED if self._trials.timed else Stop.NOTHING_FITS
+
+    @property
+    def missing_repeats(self) -> int:
+        return sum(key.repeat > 0 for key in self._finals())
+
+    def _proposal(self, chosen: list[Key]) -> Key | None:
+        pending = [key.option for key in (*self._under_way, *self._again, *chosen)]
+        options = self.search.propose(1, pending)
+        if not (options or pending or self._trials.by_key):  # one run may refute the prediction
+            shares = [candidate.memory_share or 0 for candidate in self._space.candidates]
+            options = [shares.index(min(shares))]
+        return Key(options[0], 0) if options else None
+
+    def _finals(self) -> Iterator[Key]:
+        """Seed by seed, so that a budget which ends early leaves the sides alike."""
+        if not self._trials.timed:
+            return
+        if reference := self._missing_reference():
+            yield reference
+            if not self._limit(reference, []):
+                return
+        judged = self.standings.judged(self._tune.finalists)
+        for repeat in range(1, self._tune.repeats):
+            keys = (Key(e.option, repeat) for e in self.standings.entrants if e in judged)
+            yield from (key for key in keys if key not in self._trials.by_key)
+
+    def _missing_reference(self) -> Key | None:
+        """A verdict needs two options, and one of them in the sweep's highest precision."""
+        options, candidates, timed = self._space.options, self._space.candidates, self._trials.timed
+        plainest = min(option.plainness for option in options)
+        if len(timed) > 1 and any(options[n].plainness == plainest for n in timed):
+            return None
+        safe = (
+            n
+            for n, candidate in enumerate(candidates)
+            if options[n].plainness == plainest
+            and (candidate.memory_share or 0) <= _SAFE_MEMORY_SHARE
+        )
+        fastest = sorted(safe, key=lambda n: candidates[n].time.total)[:_REFERENCES_TRIED]
+        return next((Key(n, 0) for n in fastest if Key(n, 0) not in self._trials.by_key), None)
+
+    def _limit(self, key: Key, chosen: list[Key], *, spares_repeats: bool = False) -> Stop | None:
+        """The limit that launching `key` would break, after what is under way or chosen."""
+        budget, tune = self.budget, self._tune
+        runs_left, hours_left = budget.runs_left, budget.hours_left
+        runs_left -= sum(new not in self._trials.by_key for new in (*chosen, key))
+        hours_left -= sum(map(self._cost, (*self._under_way, *chosen, key)))
+        if spares_repeats and (winner := self.standings.winner):
+            repeats = (tune.finalists + 1) * (tune.repeats - 1)
+            done = [trial for trial in self._trials if trial.key.repeat]
+            kept = min(repeats, math.floor(_MOST_FOR_REPEATS * (tune.max_runs or 0)))
+            runs_left -= max(kept - len(done), 0)
+            kept_hours = min(
+                repeats * self._cost(Key(winner.option, 1)),
+                _MOST_FOR_REPEATS * (tune.max_gpu_hours or 0),
+            )
+            hours_left -= max(kept_hours - sum(budget.hours_of(trial.run) for trial in done), 0)
+        if runs_left < 0 and key not in self._trials.by_key:
+            return Stop.MAX_RUNS
+        return Stop.MAX_GPU_HOURS if hours_left < 0 else None
+
+    def _cost(self, key: Key) -> float:
+        return self.budget.cost_of(key.option, self.search) if self._tune.max_gpu_hours else 0

@@ -1,0 +1,66 @@
+"""A search from its first check to its files."""
+
+from contextlib import closing
+
+from megasweep.analysis.findings import examine
+from megasweep.analysis.formats import count
+from megasweep.analysis.frames import load
+from megasweep.analysis.report import write_report
+from megasweep.launchers.exporting import write_script
+from megasweep.sweeps.folder import SweepFolder
+from megasweep.terminal import say
+from megasweep.tuning.runners import LocalRunner, Runner, SlurmRunner
+from megasweep.tuning.space import Space
+from megasweep.tuning.summary import Summary, summary_of
+from megasweep.tuning.tuner import Ending, Tuner
+
+_SCRIPT = "winner.sh"
+
+
+def tune(space: Space) -> Summary:
+    folder, runner = SweepFolder(space.out), runner_for(space)
+    waiting = f"Waiting for another megasweep command in {folder.root}"
+    with closing(runner), folder.locked(lambda: say(waiting)) as lock:
+        _announce(space)
+        try:
+            ending = Tuner(space, runner, lock).run()
+        except KeyboardInterrupt:
+            say(runner.when_interrupted)
+            raise
+        files = {"report": _report(folder), "script": _script(space, ending)}
+        return summary_of(space, ending) | files
+
+
+def runner_for(space: Space) -> Runner:
+    if space.job.launcher.name == "slurm":
+        return SlurmRunner(space.sample, space.job.tune.parallel)
+    return LocalRunner(space.sample)
+
+
+def _announce(space: Space) -> None:
+    job, limits = space.job, space.job.tune
+    budget = [count(limits.max_runs, "run")] if limits.max_runs else []
+    budget += [f"{limits.max_gpu_hours:g} GPU-hours"] if limits.max_gpu_hours else []
+    say(
+        f"Searching {count(len(space.options), 'layout')} of {job.model.name} at gpus="
+        f"{job.gpus[0]} on {job.hardware.name}, in {space.out}\n"
+        f"Each run takes {limits.steps} steps. The budget is {' and '.join(budget) or 'unlimited'}."
+    )
+    for warning in dict.fromkeys(text for run in space.sample.runs for text in run.warnings):
+        say(f"Warning: {warning}")
+
+
+def _report(folder: SweepFolder) -> str | None:
+    if not folder.exists():
+        return None
+    write_report(examine(load(folder.root)), folder.report_path, folder.root.name)
+    return str(folder.report_path)
+
+
+def _script(space: Space, ending: Ending) -> str | None:
+    path = space.out / _SCRIPT
+    if not (winner := ending.policy.standings.winner):
+        return None
+    full = space.full_plan(winner.option)
+    write_script(path, full.runs[0], next(iter(full.starts), None), full.launcher)
+    return str(path)

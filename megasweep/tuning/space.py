@@ -1,0 +1,215 @@
+"""The options of a search: every valid way to run one job."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megasweep.analysis.verdicts.configurations import shapes_training
+from megasweep.sweeps import filters, rules
+from megasweep.sweeps.compose import Point, grids
+from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
+from megasweep.sweeps.environment import EnvironmentReader
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.grid import layouts
+from megasweep.sweeps.layout import MESH_AXES, Layout, config_key
+from megasweep.sweeps.naming import layout_name, varying_keys
+from megasweep.sweeps.overrides import to_hydra
+from megasweep.sweeps.plan import Plan, plan_settings
+from megasweep.sweeps.points import settings_of
+from megasweep.sweeps.prediction.predictor import Predictor
+from megasweep.sweeps.prediction.training import Training
+from megasweep.sweeps.records import digest
+from megasweep.sweeps.settings import Settings
+from megasweep.tuning.candidates import Candidate, candidate_of
+from megasweep.tuning.short_runs import pinned, shortened
+
+_OVERLAPS = ("overlap_grad_reduce", "overlap_param_gather")
+_PRECISIONS = ("fp32", "bf16", "fp16")
+_MOST_VALUES = 4
+
+
+class Option(NamedTuple):
+    settings: Settings  # the user's own, at full length
+    layout: Layout
+    traits: tuple[str, ...]  # its other swept settings, as overrides
+
+    @property
+    def name(self) -> str:
+        axes = self.layout._asdict()
+        parts = [layout_name(axes), f"mbs{axes.pop('micro_batch_size')}"]
+        parts += [
+            axis if value is True else f"{axis}={value}"
+            for axis, value in axes.items()
+            if axis not in MESH_AXES and value != Layout._field_defaults[axis]
+        ]
+        return " ".join([*parts, *self.traits])
+
+    @property
+    def overrides(self) -> list[str]:
+        """Added to the job's own, these make it the only run of a sweep."""
+        axes = (
+            f"{config_key(axis)}={str(value).lower()}"
+            for axis, value in self.layout._asdict().items()
+            if axis in ("tp", "pp", "micro_batch_size")
+            or value != Layout._field_defaults.get(axis, value)
+        )
+        return [*axes, *self.traits]
+
+    @property
+    def plainness(self) -> tuple[bool, int]:
+        """Lowest for the precision that the others are judged against."""
+        return self.settings.fp8.recipe is not None, _PRECISIONS.index(self.settings.dtype)
+
+
+@dataclass(frozen=True)
+class Space:
+    options: list[Option]
+    candidates: list[Candidate]  # one for each option
+    sample: Plan  # a short run of each point, for the checks before a launch
+
+    @property
+    def out(self) -> Path:
+        return self.sample.out
+
+    @property
+    def job(self) -> Settings:
+        """For what all options share."""
+        return self.options[0].settings
+
+    def short_plan(self, index: int, repeat: int) -> Plan:
+        """Of one short run. Each repeat has the next seed."""
+        settings, layout, _ = self.options[index]
+        return self._plan(pinned(shortened(settings, repeat), layout))
+
+    def full_plan(self, index: int) -> Plan:
+        settings, layout, _ = self.options[index]
+        return self._plan(pinned(settings, layout))
+
+    def _plan(self, settings: Settings) -> Plan:
+        planned = plan_settings([replace(settings, out=str(self.out))])
+        planned.require_runs()
+        return planned
+
+
+def space_of(
+    overrides: Sequence[str], *, config_dir: str | None = None, config_name: str = PRIMARY
+) -> Space:
+    points = _points([to_hydra(line) for line in overrides], config_dir, config_name)
+    environments = EnvironmentReader()
+    flat = [_flat(settings, environments) for settings in points]
+    varying = varying_keys(flat)
+    _require_one_job(points, flat, varying)
+    found: dict[tuple[Layout, tuple[str, ...]], Option] = {}
+    firsts = []
+    for settings, own in zip(points, flat, strict=True):
+        traits = tuple(f"{key}={_text(own.get(key))}" for key in varying)
+        valid = _valid_layouts(settings)
+        firsts += [pinned(shortened(settings, 0), layout) for layout in valid[:1]]
+        for layout in valid:
+            found.setdefault((layout, traits), Option(settings, layout, traits))
+        if len(found) > settings.max_points:
+            raise _too_many(settings.max_points)
+    # The planner says why nothing can run, refuses what cannot vary, and names a folder.
+    planned = plan_settings(firsts or points)
+    planned.require_runs()
+    if not points[0].out:
+        name = f"tune-{planned.out.name.rpartition('-')[0]}-{_digest(planned, points)}"
+        planned = replace(planned, out=planned.out.with_name(name))
+    return Space(list(found.values()), list(_candidates(found.values())), planned)
+
+
+def _digest(sample: Plan, points: list[Settings]) -> str:
+    """Of the job and its axes, but not of the budget, which may be raised to carry on."""
+    axes = sorted(repr((s.parallel, s.train.micro_batch_size, s.filter)) for s in points)
+    return digest(sorted(run.id for run in sample.runs), axes)[:6]
+
+
+def _points(lines: list[str], config_dir: str | None, config_name: str) -> list[Settings]:
+    """With parallel=tune, unless the user has chosen an option of that group."""
+
+    def composed(lines: list[str]) -> Iterator[Point]:
+        parts = grids(open_loader(config_dir), config_name, lines)
+        if sum(grid.size for grid in parts) > (limit := max(grid.limit for grid in parts)):
+            raise _too_many(limit)
+        return (point for grid in parts for point in grid.points())
+
+    with config_errors():
+        is_given = any(line.lstrip("+~").partition("=")[0] == "parallel" for line in lines)
+        if not is_given and next(composed(lines)).choices.get("parallel") == "auto":
+            lines = ["parallel=tune", *lines]
+        return [settings_of(point) for point in composed(lines)]
+
+
+def _too_many(limit: int) -> UsageError:
+    return UsageError(
+        f"The search has more than {limit:,} layouts. Fix an axis, such as parallel.cp=1, bound "
+        "them with parallel.sizes=[1,2,4,8], or raise the limit: max_points=N."
+    )
+
+
+def _flat(settings: Settings, environments: EnvironmentReader) -> dict[str, Any]:
+    """By config key, without the layout's axes. The planner holds the launcher to one value."""
+    flat = {key: getattr(settings, key) for key in ("dtype", "impl", "parity", "image")}
+    flat = {"model": settings.model.name, "hardware": settings.hardware.name, **flat}
+    flat["fp8"] = settings.fp8.label
+    recipe = settings.fp8.in_effect
+    sections: dict[str, Mapping[str, Any]] = {
+        **{s: asdict(getattr(settings, s)) for s in ("model", "hardware", "data")},
+        "train": vars(settings.train) | {"micro_batch_size": None},
+        "tune": vars(settings.tune),
+        "fp8": {key: value for key, value in recipe.items() if key not in ("format", "recipe")},
+        "megatron": {"path": settings.megatron.path, "version": settings.megatron.version},
+        "megatron.args": settings.megatron.args,
+        "env": environments.read(settings.env).public,
+    }
+    return flat | {f"{s}.{key}": v for s, values in sections.items() for key, v in values.items()}
+
+
+def _text(value: object) -> str:
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def _require_one_job(points: list[Settings], flat: list[dict[str, Any]], keys: list[str]) -> None:
+    varied = {"gpus": [gpus for settings in points for gpus in settings.gpus]} | {
+        key: [own.get(key) for own in flat]
+        for key in keys
+        if shapes_training(key) or key.startswith(("hardware", "train.", "tune.", "parity"))
+    }
+    for key, given in varied.items():
+        if len(values := list(dict.fromkeys(map(_text, given)))) > 1:
+            shown = ", ".join(values[:_MOST_VALUES]) + ", ..." * (len(values) > _MOST_VALUES)
+            raise UsageError(
+                f"tune compares ways to run one job, and {key} has several values: {shown}. "
+                "Tune each on its own, or compare them with `megasweep run`."
+            )
+    if any(settings.repeats > 1 for settings in points):
+        raise UsageError("tune repeats only its finalists. Use tune.repeats in place of repeats.")
+    if any(settings.rehearse or settings.launcher.dry_run for settings in points):
+        raise UsageError(
+            "tune needs real times, so it has no rehearsal or dry run. "
+            "`megasweep plan parallel=tune ...` lists the layouts."
+        )
+
+
+def _valid_layouts(settings: Settings) -> list[Layout]:
+    """An automatic overlap is on wherever it can be: a run without it would be a wasted one."""
+    if any(rules.setting_reasons(settings)):
+        return []
+    automatic = {axis: True for axis in _OVERLAPS if getattr(settings.parallel, axis) == ("auto",)}
+    valid: dict[Layout, Layout] = {}
+    for layout, reasons in layouts(settings):
+        if not reasons and filters.passes(settings, layout):
+            valid[layout._replace(**automatic)] = layout  # type: ignore[arg-type]  # on comes last
+            if len(valid) > settings.max_points:
+                raise _too_many(settings.max_points)
+    return list(valid.values())
+
+
+def _candidates(options: Iterable[Option]) -> Iterator[Candidate]:
+    predictors: dict[tuple[str, ...], Predictor] = {}
+    for settings, layout, traits in options:
+        if traits not in predictors:
+            predictors[traits] = Predictor(Training.of_settings(settings), settings.hardware)
+        yield candidate_of(predictors[traits], layout, traits)

@@ -1,0 +1,138 @@
+"""What the folder says about each short run of a search. Nothing else is remembered."""
+
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.comparison import compared_runs, grouped
+from megasweep.analysis.frames import load
+from megasweep.sweeps.attempts import Record, Status
+from megasweep.sweeps.folder import Manifest, State, SweepFolder
+from megasweep.sweeps.records import Run
+from megasweep.sweeps.states import Survey, start_failure, survey
+from megasweep.tuning.space import Space
+
+_CRASHES = (Status.FAILED, Status.BAD_ARGS, Status.NAN)
+_WITHOUT_START = start_failure(Record(status=Status.FAILED, cause=""))
+
+
+class Outcome(StrEnum):
+    UNDER_WAY = "under_way"
+    TIMED = "timed"
+    OUT_OF_MEMORY = "out_of_memory"
+    FAILED = "failed"
+    LOST = "lost"  # to a time limit, a node or a signal, which says nothing about the layout
+
+
+class Key(NamedTuple):
+    option: int
+    repeat: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    key: Key
+    run: Run
+    state: State
+    measured: ComparedRun | None  # if it has completed
+
+    @property
+    def seconds(self) -> float | None:
+        pace = self.measured and self.measured.pace
+        return pace.value / 1000 if pace else None
+
+    @property
+    def lacks_start(self) -> bool:
+        return (self.state.record.cause or "").startswith(_WITHOUT_START)
+
+    @property
+    def never_stepped(self) -> bool:
+        """Whether it crashed before its first step, as every run does under a bad set-up."""
+        return self.outcome == Outcome.FAILED and self.state.record.last_iteration is None
+
+    @property
+    def outcome(self) -> Outcome:
+        status = self.state.status
+        if _is_under_way(self.state):
+            return Outcome.UNDER_WAY
+        if status == Status.COMPLETED:
+            return Outcome.TIMED if self.seconds else Outcome.FAILED
+        if self.lacks_start:
+            return Outcome.LOST
+        if status == Status.OOM:
+            return Outcome.OUT_OF_MEMORY
+        # One that has run on another seed was not killed by its layout.
+        is_its_own = self.key.repeat == 0 or self.state.record.last_iteration is not None
+        return Outcome.FAILED if status in _CRASHES and is_its_own else Outcome.LOST
+
+
+def _is_under_way(state: State) -> bool:
+    """A local run on another host has lost its command, which would hold the folder's lock."""
+    supervisor = state.record.supervisor
+    is_here = supervisor is not None and supervisor.host == socket.gethostname()
+    return state.slurm_job is not None or (state.status == Status.RUNNING and is_here)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trials:
+    by_key: dict[Key, Trial]  # in the order of launch
+    manifest: Manifest  # with the runs of other searches in the folder
+    found: Survey
+
+    def __iter__(self) -> Iterator[Trial]:
+        return iter(self.by_key.values())
+
+    def that(self, outcome: Outcome) -> list[Trial]:
+        return [trial for trial in self if trial.outcome == outcome]
+
+    @cached_property
+    def timed(self) -> dict[int, list[Trial]]:
+        """By option, without those that ran out of memory or failed on some seed."""
+        unsound = {
+            t.key.option for t in self.that(Outcome.OUT_OF_MEMORY) + self.that(Outcome.FAILED)
+        }
+        sound = (trial for trial in self.that(Outcome.TIMED) if trial.key.option not in unsound)
+        return grouped(sound, lambda trial: trial.key.option)
+
+
+class TrialReader:
+    def __init__(self, space: Space) -> None:
+        self._space, self._folder = space, SweepFolder(space.out)
+        self._by_layout = grouped(range(len(space.options)), lambda n: space.options[n].layout)
+        self._keys: dict[str, Key | None] = {}
+        self._measured: dict[str, ComparedRun] = {}
+
+    def read(self) -> Trials:
+        folder = self._folder
+        manifest = folder.read() if folder.exists() else Manifest(runs=[], starts=[], rejected=[])
+        found = survey(folder, manifest)
+        ours = {key: run for run in manifest.runs if (key := self._key(run))}
+        completed = {r.id for r in ours.values() if found.states[r.id].status == Status.COMPLETED}
+        if not completed <= self._measured.keys():
+            runs = compared_runs(load(folder.root))
+            self._measured = {run.row["run_id"]: run for run in runs if run.completed}
+        trials = {
+            key: Trial(
+                key=key,
+                run=run,
+                state=found.states[run.id],
+                measured=self._measured.get(run.id) if run.id in completed else None,
+            )
+            for key, run in ours.items()
+        }
+        return Trials(by_key=trials, manifest=manifest, found=found)
+
+    def _key(self, run: Run) -> Key | None:
+        """None for a run that this search would not launch."""
+        if run.id not in self._keys:
+            repeat = run.settings["train.seed"] - self._space.job.train.seed
+            alike = self._by_layout.get(run.layout, []) if repeat >= 0 else []
+            keys = (Key(option, repeat) for option in alike)
+            self._keys[run.id] = next(
+                (key for key in keys if self._space.short_plan(*key).runs[0].id == run.id), None
+            )
+        return self._keys[run.id]
