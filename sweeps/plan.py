@@ -47,6 +47,7 @@ class Plan:
     skip_oversized: bool
     points: dict[str, tuple[Settings, Layout]] = field(repr=False)  # by run id
     secrets: dict[str, str] = field(repr=False)
+    config_warnings: Sequence[str] = ()
 
     @property
     def manifest(self) -> Manifest:
@@ -55,7 +56,9 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         counts = Counter(warning for run in self.runs for warning in run.warnings)
-        return [f"Warning, for {n} of {len(self.runs)} runs: {text}" for text, n in counts.items()]
+        return [f"Warning: {text}" for text in self.config_warnings] + [
+            f"Warning, for {n} of {len(self.runs)} runs: {text}" for text, n in counts.items()
+        ]
 
     def require_runs(self) -> None:
         if self.runs:
@@ -89,7 +92,8 @@ def plan_with(loader: ConfigLoaderImpl, config_name: str, lines: Sequence[str]) 
         for grid in parts:
             for point in grid.points():
                 planner.add(settings_of(point))
-    return planner.finish()
+    warnings = dict.fromkeys(text for grid in parts for text in grid.warnings())
+    return dataclasses.replace(planner.finish(), config_warnings=list(warnings))
 
 
 def plan_settings(points: Iterable[Settings]) -> Plan:

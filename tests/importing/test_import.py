@@ -242,3 +242,12 @@ def test_a_published_log_plans_its_layout_or_is_rejected_as_it_died(imported, lo
     if planned.rejected:
         assert b"28 is not divisible by 8" in log["path"].read_bytes()
         assert "28 heads are not divisible by tp=8" in point.reasons[0]
+
+
+def test_a_group_that_the_file_overrules_is_a_warning(imported):
+    config = imported(COMMAND)
+    assert config.plan("dtype=bf16", "fp8=hybrid", "hardware=b200").warnings == []
+    overrides = ("dtype=bf16", "model=llama3_8b", "parallel=all", "parallel.pp=auto")
+    model, parallel = config.plan(*overrides).warnings
+    assert "model=llama3_8b does not decide model.num_layers, model.hidden_size" in model
+    assert "parallel=all does not decide parallel.tp, parallel.sp, which" in parallel
