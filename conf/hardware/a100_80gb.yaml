@@ -5,3 +5,11 @@ gpu_name: '\bA100.*80GB'
 memory_gb_s: 2039
 node_link_gb_s: 300
 network_gb_s: 25
+# Fitted to published runs; see docs/prediction.md.
+matmul_efficiency: 0.794
+memory_efficiency: 0.87
+node_link_efficiency: 0.85
+network_efficiency: 0.95
+node_link_latency_us: 27.1
+network_latency_us: 131
+launch_us: 45

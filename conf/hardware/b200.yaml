@@ -5,3 +5,12 @@ gpu_name: '\bB200\b'
 memory_gb_s: 7700
 node_link_gb_s: 900
 network_gb_s: 50
+# Fitted to published runs; see docs/prediction.md.
+matmul_efficiency: 0.501
+attention_efficiency: 0.392
+memory_efficiency: 0.93
+node_link_efficiency: 0.452
+network_efficiency: 0.849
+node_link_latency_us: 5.16
+launch_us: 75.8
+fp8_speedup: 2

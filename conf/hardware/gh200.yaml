@@ -6,3 +6,12 @@ gpus_per_node: 4
 memory_gb_s: 4000
 node_link_gb_s: 450
 network_gb_s: 25
+# Fitted to published runs; see docs/prediction.md.
+matmul_efficiency: 0.519
+attention_efficiency: 0.496
+memory_efficiency: 0.797
+node_link_efficiency: 0.697
+network_efficiency: 0.311
+node_link_latency_us: 5
+launch_us: 45.1
+fp8_speedup: 1.95

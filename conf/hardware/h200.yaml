@@ -5,3 +5,13 @@ gpu_name: '\bH200\b'
 memory_gb_s: 4800
 node_link_gb_s: 450
 network_gb_s: 50
+# Fitted to published runs; see docs/prediction.md.
+matmul_efficiency: 0.811
+attention_efficiency: 0.491
+memory_efficiency: 0.607
+node_link_efficiency: 0.513
+network_efficiency: 0.832
+node_link_latency_us: 5.03
+network_latency_us: 30
+launch_us: 45.9
+fp8_speedup: 2

@@ -21,7 +21,6 @@ SPEED_CONSTANTS = {
     "memory_efficiency": (0.05, 0.93),
     "node_link_efficiency": (0.05, 0.85),
     "network_efficiency": (0.05, 0.95),
-    "network_halving_nodes": (1.0, 100_000.0),
     "node_link_latency_us": (1.0, 1000.0),
     "network_latency_us": (1.0, 10_000.0),
     "launch_us": (1.0, 1000.0),
@@ -47,19 +46,18 @@ def _with(gpu: Hardware, constants: dict[str, Any]) -> Hardware:
 
 def speed_constants(gpu: Hardware, samples: Sequence[Sample]) -> dict[str, float]:
     """Each is pulled towards its present value, so that a few runs cannot move it far."""
-    timed = [sample for sample in samples if sample.measured.seconds and sample.gpu.has_speeds]
+    timed = [sample for sample in samples if sample.measured.seconds]
     timed = timed[:: math.ceil(len(timed) / _MOST_TIMED) or 1]
-    if not timed:
+    if not (timed and gpu.has_speeds):
         return {}
-    gpus = {sample.gpu for sample in timed}  # each keeps its own peaks
     measured = np.log([sample.measured.seconds or 0 for sample in timed])
     low, high = np.log(list(SPEED_CONSTANTS.values())).T
     start = np.clip(np.log([max(getattr(gpu, n), 1e-9) for n in SPEED_CONSTANTS]), low, high)
 
     def errors(logs: NDArray[np.float64]) -> NDArray[np.float64]:
         constants = dict(zip(SPEED_CONSTANTS, np.exp(logs).tolist(), strict=True))
-        trials, predictors = {own: _with(own, constants) for own in gpus}, Predictors()
-        times = [predictors.of(s.training, trials[s.gpu]).step_time(s.layout).total for s in timed]
+        trial, predictors = _with(gpu, constants), Predictors()
+        times = [predictors.of(s.training, trial).step_time(s.layout).total for s in timed]
         return np.concatenate([np.log(times) - measured, _PULL * (logs - start)])
 
     found = least_squares(

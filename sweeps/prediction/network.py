@@ -56,8 +56,7 @@ def groups_on(mesh: Mesh, gpu: Hardware) -> Groups:
     assert gpu.node_link_gb_s
     assert gpu.network_gb_s
     inside = gpu.node_link_gb_s * 1e9 * gpu.node_link_efficiency
-    congestion = 1 + mesh.gpus / mesh.gpus_per_node / gpu.network_halving_nodes
-    across = min(gpu.network_gb_s * 1e9 * gpu.network_efficiency / congestion, inside)
+    across = min(gpu.network_gb_s * 1e9 * gpu.network_efficiency, inside)
     sizes = mesh.sizes
 
     def group(*axes: str) -> Group:
