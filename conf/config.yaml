@@ -122,7 +122,6 @@ hardware:
   memory_efficiency: 0.8
   node_link_efficiency: 0.7
   network_efficiency: 0.8
-  network_halving_nodes: 512 # the size of job at which congestion halves that
   node_link_latency_us: 5
   network_latency_us: 30
   launch_us: 45 # the host's time for each kernel

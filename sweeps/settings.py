@@ -160,7 +160,6 @@ class Hardware:
     memory_efficiency: AboveZero
     node_link_efficiency: AboveZero
     network_efficiency: AboveZero
-    network_halving_nodes: AboveZero
     node_link_latency_us: Amount
     network_latency_us: Amount
     launch_us: Amount

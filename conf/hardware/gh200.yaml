@@ -7,11 +7,11 @@ memory_gb_s: 4000
 node_link_gb_s: 450
 network_gb_s: 25
 # Fitted to published runs; see docs/prediction.md.
-matmul_efficiency: 0.519
-attention_efficiency: 0.496
-memory_efficiency: 0.797
-node_link_efficiency: 0.697
-network_efficiency: 0.311
+matmul_efficiency: 0.522
+attention_efficiency: 0.493
+memory_efficiency: 0.783
+node_link_efficiency: 0.695
+network_efficiency: 0.308
 node_link_latency_us: 5
 launch_us: 45.1
-fp8_speedup: 1.95
+fp8_speedup: 1.84

@@ -6,12 +6,12 @@ memory_gb_s: 3350
 node_link_gb_s: 450
 network_gb_s: 50
 # Fitted to published runs; see docs/prediction.md.
-matmul_efficiency: 0.811
-attention_efficiency: 0.491
-memory_efficiency: 0.607
-node_link_efficiency: 0.513
-network_efficiency: 0.832
-node_link_latency_us: 5.03
-network_latency_us: 30
-launch_us: 45.9
+matmul_efficiency: 0.869
+attention_efficiency: 0.555
+memory_efficiency: 0.41
+node_link_efficiency: 0.529
+network_efficiency: 0.808
+node_link_latency_us: 5.06
+network_latency_us: 30.1
+launch_us: 45.5
 fp8_speedup: 2

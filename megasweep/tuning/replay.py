@@ -1,85 +1,96 @@
 """Run the search against a table, where a row's result is revealed only once it is launched."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megasweep.analysis.formats import number
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.measured.gpus import Gpus
-from megasweep.sweeps.measured.samples import Predictors, Row, rows_of
+from megasweep.sweeps.measured.samples import Measurement, Predictors, Row, Sample, rows_of
 from megasweep.sweeps.measured.table import read_table
 from megasweep.terminal import print_json, print_table, say
-from megasweep.tuning.search import Search, candidate_of
-from megasweep.tuning.speed_belief import Doubts
+from megasweep.tuning.doubts import Doubts
+from megasweep.tuning.search import Candidate, Search, candidate_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Replayed:
-    group: str
-    rows: list[int]
+class Group:
+    """The rows that are alternatives for one job, by their numbers."""
+
+    name: str
+    measured: dict[int, Measurement]
+    candidates: dict[int, Candidate]  # those that can be modelled
+
+    @property
+    def best_seconds(self) -> float | None:
+        return min(filter(None, (m.seconds for m in self.measured.values())), default=None)
+
+
+class Replayed(NamedTuple):
     tried: list[int]
     chosen: int | None  # None where nothing that was tried ran
 
 
-def replay(rows: Sequence[Row], doubts: Doubts | None = None) -> list[Replayed]:
-    """Rows without a group are alternatives where their job and GPUs are the same."""
-    groups: dict[object, list[int]] = {}
+def groups_of(rows: Sequence[Row]) -> list[Group]:
+    """Rows without a group are alternatives where their job and their GPUs are the same."""
+    members: dict[object, list[int]] = {}
     for index, row in enumerate(rows):
         job = row.sample and (row.sample.training.job, row.sample.gpu, row.sample.layout.gpus)
         if key := row.measured.group or job:
-            groups.setdefault(key, []).append(index)
+            members.setdefault(key, []).append(index)
+    predictors = Predictors()
+
+    def candidate(sample: Sample) -> Candidate:
+        precision = f"{sample.training.dtype} {sample.training.fp8_recipe}"
+        return candidate_of(predictors.of(sample.training, sample.gpu), sample.layout, (precision,))
+
     return [
-        _replayed(key if isinstance(key, str) else f"like row {own[0]}", own, rows, doubts)
-        for key, own in groups.items()
+        Group(
+            name=key if isinstance(key, str) else f"like row {own[0]}",
+            measured={index: rows[index].measured for index in own},
+            candidates={index: candidate(s) for index in own if (s := rows[index].sample)},
+        )
+        for key, own in members.items()
     ]
 
 
-def _replayed(group: str, own: list[int], rows: Sequence[Row], doubts: Doubts | None) -> Replayed:
-    samples = {index: sample for index in own if (sample := rows[index].sample)}
-    if not samples:
-        return Replayed(group=group, rows=own, tried=[], chosen=None)
-    predictors, numbers, tried = Predictors(), list(samples), []
-    search = Search(
-        [
-            candidate_of(predictors.of(s.training, s.gpu), s.layout, (str(s.training.fp8_recipe),))
-            for s in samples.values()
-        ],
-        doubts,
-    )
+def replay(group: Group, doubts: Doubts | None = None) -> Replayed:
+    if not group.candidates:
+        return Replayed([], None)
+    numbers, tried = list(group.candidates), []
+    search = Search(list(group.candidates.values()), doubts)
     while proposed := search.propose():
         (index,) = proposed
         tried.append(numbers[index])
-        measured = rows[numbers[index]].measured
+        measured = group.measured[numbers[index]]
         if measured.seconds:
             search.timed(index, measured.seconds)
         elif measured.status == "oom":
             search.out_of_memory(index)
         else:
             search.failed(index)
-    chosen = None if search.best is None else numbers[search.best]
-    return Replayed(group=group, rows=own, tried=tried, chosen=chosen)
+    return Replayed(tried, None if search.best is None else numbers[search.best])
 
 
 def main(table: str, overrides: list[str], config_dir: str | None, as_json: bool) -> int:
     rows = rows_of(read_table(user_path(table)), Gpus(overrides, config_dir))
-    if not any(row.measured.seconds or row.measured.status for row in rows):
+    if not any(row.measured.status for row in rows):
         raise UsageError(f"{table} has nothing to replay. Its rows need a status or a step_time_s.")
-    groups = replay(rows)
+    results = [(group, replay(group)) for group in groups_of(rows)]
     if as_json:
-        print_json(
-            {"groups": [{"group": g.group, "tried": g.tried, "chosen": g.chosen} for g in groups]}
-        )
+        print_json({"groups": [{"group": g.name, **found._asdict()} for g, found in results]})
         return 0
     titles = ["group", ">rows", ">tried", ">chosen row", ">its step (s)", ">above the best"]
-    print_table(titles, (_cells(group, rows) for group in groups))
-    say(f"\n{sum(len(group.tried) for group in groups):,} launches in place of {len(rows):,}.")
+    print_table(titles, itertools.starmap(_cells, results))
+    say(f"\n{sum(len(found.tried) for _, found in results):,} launches in place of {len(rows):,}.")
     return 0
 
 
-def _cells(group: Replayed, rows: Sequence[Row]) -> list[object]:
-    best = min(filter(None, (rows[index].measured.seconds for index in group.rows)), default=None)
-    seconds = None if group.chosen is None else rows[group.chosen].measured.seconds
-    above = seconds / best - 1 if seconds and best else None
+def _cells(group: Group, found: Replayed) -> list[object]:
+    seconds = None if found.chosen is None else group.measured[found.chosen].seconds
+    above = seconds / group.best_seconds - 1 if seconds and group.best_seconds else None
     figures = [number(seconds, ".3f"), number(above, ".1%")]
-    return [group.group, len(group.rows), len(group.tried), group.chosen, *figures]
+    return [group.name, len(group.measured), len(found.tried), found.chosen, *figures]

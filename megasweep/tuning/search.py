@@ -7,25 +7,25 @@ import numpy as np
 from scipy.special import ndtr
 
 from megasweep.tuning.candidates import Candidate, candidate_of
+from megasweep.tuning.doubts import Doubts
 from megasweep.tuning.memory_belief import MemoryModel
-from megasweep.tuning.speed_belief import Belief, Doubts, Floats, SpeedModel
+from megasweep.tuning.speed_belief import Belief, Floats, SpeedModel
 
 __all__ = ["Candidate", "Search", "candidate_of"]
 
 MARGIN = 0.03  # a smaller gain is not worth a launch
-STOP_BELOW = 0.1
 _HOPELESS = 0.01  # as a chance to fit
-_FIRST_TRY_CAUTION = 0.3
 
 
 class Search:
     def __init__(self, candidates: Sequence[Candidate], doubts: Doubts | None = None) -> None:
-        self._count = len(candidates)
-        self._speed = SpeedModel(candidates, doubts or Doubts())
-        self._memory = MemoryModel(candidates)
+        self._doubts = doubts or Doubts()
+        self._speed = SpeedModel(candidates, self._doubts)
+        self._memory = MemoryModel(candidates, self._doubts)
         self._times: dict[int, list[float]] = {}
         self._overflowed: set[int] = set()
         self._failed: set[int] = set()
+        self._latest: tuple[object, Belief] | None = None
 
     def timed(self, index: int, seconds: float) -> None:
         self._times.setdefault(index, []).append(seconds)
@@ -51,7 +51,7 @@ class Search:
     def propose(self, count: int = 1, pending: Collection[int] = ()) -> list[int]:
         """Layouts that are running, or just chosen, are taken to come out as expected."""
         times, chosen = dict(self._times), list[int]()
-        if self.chance_of_better() < (STOP_BELOW if times else _HOPELESS):
+        if self.chance_of_better() < (self._doubts.stop_below if times else _HOPELESS):
             return []
         while len(chosen) < count:
             if assumed := [i for i in (*pending, *chosen) if i not in times]:
@@ -59,13 +59,16 @@ class Search:
                 times |= {index: [math.exp(mean[index])] for index in assumed}
             chances = self._chances(times)
             index = int(np.argmax(chances if times else self._first_scores()))
-            if chances[index] < (_HOPELESS if assumed or not times else STOP_BELOW):
+            if chances[index] < (_HOPELESS if assumed or not times else self._doubts.stop_below):
                 break
             chosen.append(index)
         return chosen
 
     def _belief(self, times: dict[int, list[float]]) -> Belief:
-        return self._speed.belief(times)
+        state = sorted((index, *own) for index, own in times.items())
+        if self._latest is None or self._latest[0] != state:
+            self._latest = state, self._speed.belief(times)
+        return self._latest[1]
 
     def _fits(self) -> Floats:
         chances = self._memory.chances(self._times, self._overflowed)
@@ -84,5 +87,5 @@ class Search:
     def _first_scores(self) -> Floats:
         """With nothing to beat yet, the fastest that is likely to fit."""
         fits = self._fits()
-        scores = _FIRST_TRY_CAUTION * np.log(fits + 1e-300) - self._belief({}).mean
+        scores = self._doubts.first_caution * np.log(fits + 1e-300) - self._belief({}).mean
         return np.where(fits >= _HOPELESS, scores, -np.inf)

@@ -12,26 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megasweep.tuning.candidates import Candidate
+from megasweep.tuning.doubts import Doubts
 
 Floats = NDArray[np.float64]
 
-
-class Doubts(NamedTuple):
-    """Standard deviations, of logarithms."""
-
-    overall: float = 0.3
-    compute: float = 0.1
-    inside_nodes: float = 0.5
-    across_nodes: float = 1.0
-    bubble: float = 0.3
-    alike: float = 0.15
-    own: float = 0.05  # of one layout alone
-    noise: float = 0.03  # from one run to the next
-    reach: float = 2.0  # in doublings of a size, over which layouts stop being alike
-
-
-_ROUNDS = 6
-_SURPRISE = 2.0  # in standard deviations. A run that is slower still may have had a bad node.
+_OVERALL = 1.0  # the standard deviation of what all layouts are off by
+_NOISE = 0.02  # from one run to the next
+_ROUNDS, _STEP = 6, 0.7
+_PRIOR_RUNS = 3  # the weight of `Doubts` against the surprises that are met
 
 
 class Belief(NamedTuple):
@@ -45,38 +33,47 @@ class SpeedModel:
     def __init__(self, candidates: Sequence[Candidate], doubts: Doubts) -> None:
         d = self._doubts = doubts
         self._parts = np.array([_parts(candidate) for candidate in candidates])
-        links = [d.inside_nodes, d.across_nodes] * 4
+        links = [d.inside_nodes, d.across_nodes] * 5
         self._variances = np.square([d.compute, d.bubble, d.inside_nodes, *links])
-        self._places = _places(candidates) / d.reach
+        sizes, switches = _features(candidates)
+        self._places = np.hstack([sizes, switches]) / d.reach
+        self._trends = np.hstack([sizes * d.slope, (sizes > 0) * d.switch, switches * d.switch])
+        self._expected = d.pipeline_delay * np.array([c.layout.pp > 1 for c in candidates])
+        waiting = 1 - self._parts[:, 0] / self._parts.sum(axis=1)
+        self._own = d.own**2 + (d.own_waiting * waiting) ** 2
 
     def belief(self, times: Mapping[int, Sequence[float]]) -> Belief:
         """Gauss-Newton on the factors, with the process as the errors' covariance."""
-        d, seen = self._doubts, list(times)
-        measured = np.array([np.log(times[index]).mean() for index in seen])
-        noise = d.own**2 + np.array([d.noise**2 / len(times[index]) for index in seen])
+        d, seen = self._doubts, sorted(times)
+        measured = np.array([np.log(times[index]).mean() for index in seen]) - self._expected[seen]
+        noise = self._own[seen] + np.array([_NOISE**2 / len(times[index]) for index in seen])
         rest = self._rest(seen)
         factors, blame = np.zeros(len(self._variances)), np.ones(len(seen))
         for _ in range(_ROUNDS):
-            logs, shares = _linearised(self._parts[seen], factors)
+            at = factors
+            logs, shares = _linearised(self._parts[seen], at)
             covariance = (shares * self._variances) @ shares.T + rest[seen] + np.diag(noise * blame)
-            inverse = np.linalg.inv(covariance)
-            weights = inverse @ (measured - logs + shares @ factors)
-            factors += 0.7 * (self._variances * (shares.T @ weights) - factors)
-            slowness = weights * noise * blame / np.sqrt(noise)
-            blame = np.maximum(slowness / _SURPRISE, 1) ** 2
-        logs, all_shares = _linearised(self._parts, factors)
+            inverse, errors = np.linalg.inv(covariance), measured - logs + shares @ at
+            weights = inverse @ errors
+            factors = at + _STEP * (self._variances * (shares.T @ weights) - at)
+            blame = np.maximum(weights * blame * np.sqrt(noise) / d.surprise, 1) ** 2
+        logs, all_shares = _linearised(self._parts, at)
         across = (all_shares * self._variances) @ shares.T + rest
-        prior = all_shares**2 @ self._variances + d.overall**2 + d.alike**2 + d.own**2
+        shared = _OVERALL**2 + d.alike**2 + (self._trends**2).sum(axis=1)
+        variance = all_shares**2 @ self._variances + shared - ((across @ inverse) * across).sum(1)
+        # Where the prediction has been further off than expected, it is trusted less everywhere.
+        scale = (_PRIOR_RUNS + errors @ weights) / (_PRIOR_RUNS + max(len(seen) - 1, 0))
         return Belief(
-            mean=logs - all_shares @ factors + across @ weights,
-            deviation=np.sqrt(np.maximum(prior - ((across @ inverse) * across).sum(1), d.own**2)),
+            mean=logs + self._expected - all_shares @ at + across @ weights,
+            deviation=np.sqrt(scale * (np.maximum(variance, 0) + self._own)),
         )
 
     def _rest(self, seen: list[int]) -> Floats:
         distances = np.zeros((len(self._places), len(seen)))
         for axis in self._places.T:
             distances += np.abs(axis[:, None] - axis[seen])
-        covariance: Floats = self._doubts.overall**2 + self._doubts.alike**2 * np.exp(-distances)
+        alike = self._doubts.alike**2 * np.exp(-distances)
+        covariance: Floats = _OVERALL**2 + alike + self._trends @ self._trends[seen].T
         return covariance
 
 
@@ -92,7 +89,8 @@ def _parts(candidate: Candidate) -> list[float]:
     spans = (
         (time.tp, at.tp),
         (time.cp + time.ep, max(at.tp * at.cp, at.etp * at.ep)),
-        (time.dp, at.gpus // at.pp),
+        (time.dp * at.distributed_optimizer, at.gpus // at.pp),
+        (time.dp * (not at.distributed_optimizer), at.gpus // at.pp),
         (time.pp, at.gpus),
     )
     parts = [time.compute, time.bubble, time.optimizer]
@@ -101,15 +99,21 @@ def _parts(candidate: Candidate) -> list[float]:
     return parts
 
 
-def _places(candidates: Sequence[Candidate]) -> Floats:
-    """Sizes count in doublings, and any other choice as one."""
-    columns = []
+def _features(candidates: Sequence[Candidate]) -> tuple[Floats, Floats]:
+    """The sizes that vary, in doublings, and a column of 0 and 1 for each other choice."""
+    sizes: list[list[float]] = []
+    switches: list[list[float]] = []
     for values in zip(*(candidate.layout for candidate in candidates), strict=True):
         if all(type(value) is int for value in values):
-            columns.append([math.log2(value) for value in values])
+            sizes.append([math.log2(value) for value in values])
         else:
-            columns += [[(v == one) / 2 for v in values] for one in dict.fromkeys(values)]
-    for trait in dict.fromkeys(trait for candidate in candidates for trait in candidate.traits):
-        columns.append([trait in candidate.traits for candidate in candidates])
-    places = np.array(columns, dtype=float).T
-    return places[:, np.ptp(places, axis=0) > 0]
+            options = sorted(set(values), key=str)[1:]
+            switches += [[value == option for value in values] for option in options]
+    for trait in sorted({trait for candidate in candidates for trait in candidate.traits}):
+        switches.append([trait in candidate.traits for candidate in candidates])
+    return _varying(sizes, len(candidates)), _varying(switches, len(candidates))
+
+
+def _varying(columns: list[list[float]], rows: int) -> Floats:
+    table = np.array(columns, dtype=float).reshape(-1, rows).T
+    return table[:, np.ptp(table, axis=0) > 0]

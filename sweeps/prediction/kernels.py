@@ -29,6 +29,7 @@ def passes_of(training: Training, gpu: Hardware, block: Block, kind: str) -> Pas
         peak /= _TF32_SLOWDOWN if training.impl == "te" else _FP32_SLOWDOWN
     in_fp8 = training.fp8_recipe is not None and kind != "output"
     speedup = gpu.fp8_speedup ** (1 + (training.fp8_recipe == "nvfp4")) if in_fp8 else 1
+    operand = training.operand_bytes if in_fp8 else value
     rate = peak * gpu.matmul_efficiency * speedup
 
     flops = values = weights = 0.0
@@ -37,9 +38,9 @@ def passes_of(training: Training, gpu: Hardware, block: Block, kind: str) -> Pas
         values += rows * (inner + columns) * copies
         weights += inner * columns * copies
     # Adding the traffic to the arithmetic is what makes thin products slower than square ones.
-    product = flops / rate + (values + weights) * value / bandwidth
+    product = flops / rate + (values + weights) * (value + operand) / 2 / bandwidth
     accumulate = weights * training.gradient_bytes / bandwidth
-    casts = values * (value + 2 * training.operand_bytes) / 2 / bandwidth * in_fp8
+    casts = values * operand / bandwidth * in_fp8  # mostly fused, but with a transposed copy
     elementwise = block.traffic / bandwidth
     if block.scores:  # written, read and written by the softmax, and read; likewise by dropout
         moved = block.scores * (4 * value + training.attention_dropout * (2 * value + 1))
