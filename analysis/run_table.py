@@ -15,6 +15,7 @@ class Column:
     key: str
     title: str
     spec: str | None = None  # None for text
+    scale: int = 1  # into the title's unit
 
     def text(self, row: Row) -> str:
         value = row.get(self.key)
@@ -22,18 +23,24 @@ class Column:
             return ""
         if self.key == "origin":
             return "/".join(PurePath(value).parts[-2:])
-        return (number(value, self.spec) if self.spec else plain(value)) + _mark(self.key, row)
+        text = number(value * self.scale, self.spec) if self.spec else plain(value)
+        return text + _mark(self.key, row)
 
 
 _FIGURES = (
     Column("rank", "Rank", "d"),
     Column("step_ms_median", "Step (ms)", ",.1f"),
     Column("step_ms_low", "95% interval", ",.1f"),
+    Column("pred_step_time_s", "Predicted step (ms)", ",.1f", scale=1000),
+    Column("pred_step_time_error", "Step error", "+z.0%"),
     Column("speedup", "Speed\N{NON-BREAKING HYPHEN}up", ".2f"),
     Column("tokens_per_s_per_gpu", "Tokens/s/GPU", ",.0f"),
     Column("tflops_per_gpu", "TFLOP/s/GPU", ",.1f"),
     Column("mfu", "MFU", ".1%"),
     Column("peak_memory_mb", "Peak memory (MiB)", ",.0f"),
+    Column("pred_peak_mem_gb", "Predicted memory (MiB)", ",.0f", scale=1024),
+    Column("pred_peak_mem_error", "Memory error", "+z.0%"),
+    Column("pred_fits", "Predicted to fit"),
     Column("final_loss", "Final loss", ".5f"),
     Column("val_loss", "Validation loss", ".5f"),
     Column("largest_loss_gap", "Largest loss gap", ".1e"),
@@ -68,6 +75,8 @@ def columns_for(rows: list[Row]) -> list[Column]:
     if all(row["device"] == "cpu" for row in rows):
         per_rank = (replace(c, title=c.title.replace("GPU", "rank")) for c in figures)
         figures = [column for column in per_rank if column.key != "tflops_per_gpu"]
+    if not any(row["pred_fits"] or row["peak_memory_mb"] for row in rows):  # nothing to hold it to
+        figures = [column for column in figures if column.key != "pred_peak_mem_gb"]
     keys = dict.fromkeys(key for row in rows for key in row)
     others = ["model", "hardware", "image", "parity", *(key for key in keys if "." in key)]
     return [

@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import pandas as pd
 
+from megasweep.analysis.accuracy import peak_gib, step_ms
 from megasweep.analysis.findings import Findings
 from megasweep.analysis.measurements import Row
 from megasweep.analysis.ranking import Standing
@@ -34,6 +35,8 @@ def run_rows(findings: Findings) -> list[Row]:
             "verdict": next((str(c.verdict) for c in findings.judgement.by_run.get(run, [])), None),
             "reference": run.reference and run.reference.name,
             "largest_loss_gap": run.largest_gap,
+            "pred_step_time_error": pair.error if (pair := step_ms(run)) else None,
+            "pred_peak_mem_error": pair.error if (pair := peak_gib(run)) else None,
             **run.settings,
             **{f"versions.{name}": version for name, version in run.row["versions"].items()},
         }

@@ -97,6 +97,8 @@ def describe_limits(rehearsal: Rehearsal) -> None:
     say("\nNot exercised:\n  the real sizes: a rehearsal says nothing about memory, speed or loss")
     for note, number in notes.items():
         say(f"  {note}" + f" ({count(number, 'run')})" * (number < len(rehearsal.real.runs)))
+    if oversized := [run for run in rehearsal.real.runs if run.pred_fits == "no"]:
+        say(f"\nPredicted not to fit at their real size: {_names(oversized)}")
     skipped: dict[str, list[Run]] = {}
     for run, reason in rehearsal.skipped:
         skipped.setdefault(reason, []).append(run)

@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 
 from megasweep import __version__
+from megasweep.analysis.accuracy import measures_of, misjudged
 from megasweep.analysis.compared_run import STOPPED_FROM_OUTSIDE
 from megasweep.analysis.comparison import grouped
 from megasweep.analysis.findings import Findings
@@ -15,6 +16,7 @@ from megasweep.analysis.formats import count, number, percent, plain, signed_per
 from megasweep.analysis.report.explanations import MOST_EXPLAINED, explained, runs_to_explain
 from megasweep.analysis.report.history_figure import MOST_HISTORIES, history_figure
 from megasweep.analysis.report.loss_figures import MOST_LONE_CURVES, lone_curves
+from megasweep.analysis.report.prediction_figure import prediction_figure
 from megasweep.analysis.report.sections import sections_for
 from megasweep.analysis.report.speed_figures import scaling_figure
 from megasweep.analysis.report.svg import shortened
@@ -44,6 +46,7 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
     alone = (group.runs[0] for group in findings.groups if len(group.runs) == 1 < len(runs))
     loners = [run for run in alone if not run.losses.empty]
     explainable = runs_to_explain(findings)
+    measures = measures_of(runs)
     page = environment.get_template("page.html.j2").render(
         title=title,
         version=__version__,
@@ -60,6 +63,9 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         peaks=sorted({(r["hardware"] or "", r["peak_tflops"]) for r in rows if r["mfu"]}),
         sections=sections_for(findings),
         scaling_figure=scaling_figure(findings.scaling),
+        measures=measures,
+        misjudged=misjudged(runs),
+        prediction_figure=prediction_figure(measures),
         explainable=explainable,
         explanations=[explained(run, findings) for run in explainable[:MOST_EXPLAINED]],
         loners=loners,

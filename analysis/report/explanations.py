@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.comparison import grouped
 from megasweep.analysis.findings import Findings
+from megasweep.sweeps.breakdown import breakdown_of
+from megasweep.sweeps.breakdown_sections import predicted_sections
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.sharding.explanation import explain
 from megasweep.sweeps.sharding.sections import Section, headline, sections_of
@@ -30,9 +32,11 @@ def runs_to_explain(findings: Findings) -> list[ComparedRun]:
 
 
 def explained(run: ComparedRun, findings: Findings) -> Explained:
+    planned = findings.results.planned[run.row["run_id"]]
     try:
-        explanation = explain(findings.results.planned[run.row["run_id"]])
+        explanation = explain(planned)
     except UsageError as error:  # the rest of the report is still wanted
         why = Section("It cannot be explained", [str(error)])
         return Explained(run=run, headline=run.name, sections=[why])
-    return Explained(run=run, headline=headline(explanation), sections=sections_of(explanation))
+    sections = [*sections_of(explanation), *predicted_sections(breakdown_of(planned))]
+    return Explained(run=run, headline=headline(explanation), sections=sections)

@@ -8,10 +8,11 @@ from megasweep.analysis.comparison import fingerprint, grouped
 from megasweep.analysis.verdicts.configurations import SEED, Configuration, configurations
 from megasweep.analysis.verdicts.likeness import differences, listed
 from megasweep.analysis.verdicts.losses import judge_loss
-from megasweep.analysis.verdicts.mishaps import faults
+from megasweep.analysis.verdicts.mishaps import faults, skipped_runs
 from megasweep.analysis.verdicts.patterns import pattern
 from megasweep.analysis.verdicts.records import Check, Judgement, Verdict
 from megasweep.analysis.verdicts.tolerances import Tolerances
+from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.naming import find_by_name
 
 # What a configuration can differ from its reference in, in the order in which one is sought.
@@ -31,13 +32,13 @@ def check_runs(
     runs: Iterable[ComparedRun], tolerances: Tolerances, reference: str | None = None
 ) -> Judgement:
     runs = list(runs)
-    left_out = {r: "it was predicted not to fit" for r in runs if r.row["status"] == "skipped"}
-    left_out |= _copies(runs)
+    left_out = skipped_runs(runs) | _copies(runs)
     everything = configurations(run for run in runs if run not in left_out)
     if reference is None:
         families = grouped(everything, lambda c: fingerprint(c.training)).values()
         checks = [check for family in families for check in _check_family(family, tolerances)]
     else:
+        _refuse_skipped(reference, runs)
         chosen = _holder_of(reference, everything)
         checks = [_check(c, None if c is chosen else chosen, tolerances) for c in everything]
     in_use = {check.reference for check in checks}
@@ -90,6 +91,11 @@ def _disputed(checks: list[Check]) -> list[Check]:
 
 def _noted(check: Check, note: str) -> Check:
     return replace(check, ruling=replace(check.ruling, notes=(*check.ruling.notes, note)))
+
+
+def _refuse_skipped(reference: str, runs: list[ComparedRun]) -> None:
+    if any(run.was_skipped and reference in (run.name, run.row["run_id"]) for run in runs):
+        raise UsageError(f"{reference} was skipped, so it is no reference. Choose one that ran.")
 
 
 def _holder_of(name: str, everything: list[Configuration]) -> Configuration:

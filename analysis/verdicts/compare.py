@@ -29,6 +29,8 @@ def compare_runs(
     allow_missing: bool = False,
 ) -> Judgement:
     """Without `gates`, those apply that the old side has figures for."""
+    skipped = mishaps.skipped_runs(new)
+    # Skipped runs take part in the matching, since they too show which settings a side sweeps.
     matches = _on_shared_seeds(configurations(old), configurations(new))
     unfit = [c for c in matches if _did_not_fit(c) and _did_not_fit(matches[c])]
     twins = _twins(list(matches))
@@ -41,7 +43,9 @@ def compare_runs(
     ]
     patterns = {g: pattern({c.subject: c.verdict for c in checks if c.kind == g}) for g in GATES}
     matched = {run for both in matches.items() for side in both for run in side.runs}
-    only_old, only_new = ([run for run in side if run not in matched] for side in (old, new))
+    only_old, only_new = (
+        [run for run in side if run not in matched and not run.was_skipped] for side in (old, new)
+    )
     checks += [
         Check("run", alone, None, judge_loss(alone, None, tolerances))
         for alone in configurations(only_new)
@@ -57,7 +61,8 @@ def compare_runs(
     return Judgement(
         checks=checks,
         patterns=[f"{gate}: {text}" for gate, text in patterns.items() if text],
-        left_out={run: "it fits in memory on neither side" for c in unfit for run in c.runs},
+        left_out=skipped
+        | {run: "it fits in memory on neither side" for c in unfit for run in c.runs},
         doubts=doubts,
         only_old=only_old,
         only_new=only_new,
@@ -67,15 +72,20 @@ def compare_runs(
 
 def _on_shared_seeds(old: list[Configuration], new: list[Configuration]) -> Matches:
     matches = match(old, new)
-    pairs = {c: paired(c, matches[c]) for c in new if c in matches}
+    pairs = {
+        c: [p for p in paired(c, matches[c]) if not (p.run.was_skipped or p.reference.was_skipped)]
+        for c in new
+        if c in matches
+    }
     return {
         replace(c, runs=[p.run for p in own]): replace(matches[c], runs=[p.reference for p in own])
         for c, own in pairs.items()
+        if own
     }
 
 
 def _did_not_fit(configuration: Configuration) -> bool:
-    return all(run.row["status"] in ("oom", "skipped") for run in configuration.runs)
+    return all(run.row["status"] == "oom" for run in configuration.runs)
 
 
 def _rulings(

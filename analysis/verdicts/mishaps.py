@@ -21,6 +21,11 @@ _GRAD_NORM_FACTOR, _GRAD_NORM_SPIKE = 1.5, 10
 _MOST_LISTED = 3
 
 
+def skipped_runs(runs: list[ComparedRun]) -> dict[ComparedRun, str]:
+    """They are judged by nothing, and nothing by them. Each comes with that reason."""
+    return {run: "it was predicted not to fit" for run in runs if run.was_skipped}
+
+
 def faults(configuration: Configuration) -> list[str]:
     """Each fails it, with or without a reference."""
     found = ((run, text) for run in configuration.runs for text in _faults(run))

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 import yaml
 
 from megasweep.commands.one_run import Chosen, choose_run, key_of, one_run_parser
+from megasweep.sweeps.breakdown import breakdown_of
+from megasweep.sweeps.breakdown_sections import predicted_sections
 from megasweep.sweeps.errors import UsageError
-from megasweep.sweeps.sharding.explanation import Explanation, explain
-from megasweep.sweeps.sharding.sections import Table, headline, sections_of
+from megasweep.sweeps.sharding.explanation import explain
+from megasweep.sweeps.sharding.sections import Section, Table, headline, sections_of
 from megasweep.terminal import print_json, print_table, say
 
 
@@ -16,17 +18,21 @@ def main(arguments: list[str]) -> int:
     parser = one_run_parser(
         "explain",
         "Show one layout: where its ranks are, how each tensor is split over them, which "
-        "collectives follow, and the random seeds. +sharding.AXIS=MESH_AXIS adds a rule to the "
-        "explanation, after a folder too. Nothing is launched or written.",
+        "collectives follow, the random seeds, and where memory and time are predicted to go. "
+        "+sharding.AXIS=MESH_AXIS adds a rule to the explanation, after a folder too. Nothing is "
+        "launched or written.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every rank and group")
     args = parser.parse_intermixed_args(arguments)
     chosen = choose_run(args, after_folder="sharding")
     explanation = explain(chosen.run, _added_rules(chosen))
+    breakdown = breakdown_of(chosen.run)
     if args.json:
-        print_json(dataclasses.asdict(explanation))
+        prediction = dataclasses.asdict(breakdown) if breakdown else None
+        print_json(dataclasses.asdict(explanation) | {"prediction": prediction})
     else:
-        _print(explanation)
+        say(f"{headline(explanation)}.")
+        _print([*sections_of(explanation), *predicted_sections(breakdown)])
     return 0
 
 
@@ -47,9 +53,8 @@ def _added_rules(chosen: Chosen) -> Mapping[str, object]:
     return rules
 
 
-def _print(explanation: Explanation) -> None:
-    say(f"{headline(explanation)}.")
-    for section in sections_of(explanation):
+def _print(sections: list[Section]) -> None:
+    for section in sections:
         say(f"\n== {section.title} ==")
         for number, item in enumerate(section.content):
             if number and Table in (type(item), type(section.content[number - 1])):

@@ -13,7 +13,8 @@ from megasweep.sweeps.files import user_path
 from megasweep.sweeps.plan import plan
 from megasweep.sweeps.saved_launcher import saved_launcher
 from megasweep.sweeps.settings import Launcher
-from megasweep.terminal import say
+from megasweep.sweeps.skipping import shortfall
+from megasweep.terminal import say, warn
 
 
 def main(arguments: list[str]) -> int:
@@ -29,6 +30,8 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_intermixed_args(arguments)
     chosen = choose_run(args, after_folder="launcher")
     launcher = chosen.plan.launcher if chosen.plan else _launcher_of_folder(chosen, args)
+    if chosen.run.pred_fits == "no":
+        warn(f"megasweep: {chosen.run.name} is {shortfall(chosen.run)}.")
     if args.output:
         write_script(args.output, chosen.run, chosen.start, launcher, args.format)
         say(f"Wrote {chosen.run.name} to {args.output}")

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from megasweep.analysis.formats import count, significant
@@ -56,13 +57,13 @@ def _as_json(planned: Plan) -> dict[str, Any]:
 
 
 def _print_runs(runs: list[Run], *, with_predictions: bool) -> None:
-    predicted = {
+    predicted: dict[str, Sequence[object]] = {
         ">memory GiB": [significant(run.pred_peak_mem_gb) for run in runs],
         "fits?": [_FITS.get(run.pred_fits or "") for run in runs],
         ">step s": [significant(run.pred_step_time_s) for run in runs],
         ">GPU-hours": [significant(run.pred_gpu_hours) for run in runs],
     }
-    columns = {
+    columns: dict[str, Sequence[object]] = {
         "id": [run.id for run in runs],
         ">gpus": [run.gpus for run in runs],
         **{title: cells for title, cells in predicted.items() if with_predictions and any(cells)},
