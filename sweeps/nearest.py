@@ -7,16 +7,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from megasweep.sweeps import filters, grid
+from megasweep.sweeps import filters, grid, stages
 from megasweep.sweeps.layout import Layout, config_key
 from megasweep.sweeps.settings import Settings
 
 _SHOWN = 3
 _MOST_REQUESTS = 8
-_MOST_TRIED = 5000  # for each request
+_MOST_TRIED = 5000  # for each set of open axes
 _OTHER_WORLDS = 16  # on either side of `gpus`
 # What a change costs beside that of a size. The batch and the budget are changed last.
 _WEIGHTS = {"gpus": 2.0, "sp": 0.5, "first_stage_layers": 0.6, "last_stage_layers": 0.6}
+# The axes that a repair tends to change together.
+_FAMILIES = (
+    ("tp", "sp", "tp_comm_overlap"),
+    ("pp", "vpp", "first_stage_layers", "last_stage_layers"),
+    ("cp", "recompute", "attention_backend"),
+    ("ep", "etp"),
+    ("distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"),
+)
 
 
 def nearest(rejected: Sequence[tuple[Settings, Layout]]) -> list[str]:
@@ -41,10 +49,30 @@ def _valid_near(s: Settings, asked: Layout) -> list[Layout]:
     around = (asked.gpus + sign * n for n in range(1, _OTHER_WORLDS + 1) for sign in (-1, 1))
     for worlds in ({asked.gpus: None, product: None}, [size for size in around if size > 0]):
         opened = _opened(s, asked, tuple(worlds))
-        tried = itertools.islice(grid.layouts(opened), _MOST_TRIED)
-        if valid := [at for at, reasons in tried if not reasons and filters.passes(s, at)]:
-            return valid
+        # Few axes first: with all of them open, a large grid is cut off far from the request.
+        for count in (1, 2, len(_FAMILIES)):
+            if valid := [
+                at
+                for families in itertools.combinations(_FAMILIES, count)
+                for at in _valid(_pinned(opened, asked, set(itertools.chain(*families))))
+            ]:
+                return valid
     return []
+
+
+def _valid(s: Settings) -> list[Layout]:
+    tried = itertools.islice(grid.layouts(s), _MOST_TRIED)
+    return [at for at, reasons in tried if not reasons and filters.passes(s, at)]
+
+
+def _pinned(opened: Settings, asked: Layout, free: set[str]) -> Settings:
+    """Every other axis is as it was asked for."""
+    axes: dict[str, Any] = {
+        axis: None if (value := getattr(asked, axis)) is None else (value,)
+        for axis in itertools.chain(*_FAMILIES)
+        if axis not in free
+    }
+    return replace(opened, parallel=replace(opened.parallel, **axes))
 
 
 def _opened(s: Settings, asked: Layout, worlds: tuple[int, ...]) -> Settings:
@@ -63,9 +91,12 @@ def _opened(s: Settings, asked: Layout, worlds: tuple[int, ...]) -> Settings:
     if asked.overlap_param_gather:
         axes |= dict.fromkeys(("distributed_optimizer", "overlap_grad_reduce"), (True, False))
     is_uneven = asked.first_stage_layers or asked.last_stage_layers or s.model.num_layers % asked.pp
-    axes |= dict.fromkeys(
-        ("first_stage_layers", "last_stage_layers"), ("auto",) if is_uneven else None
+    args = s.megatron.args
+    has_own_split = stages.implied_vpp(s.model.num_layers, args, 1) or any(
+        stages.counted_ends(args)
     )
+    ends = ("auto",) if is_uneven and not has_own_split else None
+    axes |= dict.fromkeys(("first_stage_layers", "last_stage_layers"), ends)
     return replace(
         s,
         gpus=worlds,

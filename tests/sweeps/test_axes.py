@@ -173,6 +173,25 @@ def test_the_nearest_layout_comes_first():
     assert planned("model=gpt_126m gpus=8 parallel.tp=8").nearest[0] == "parallel.tp=4"
 
 
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("model=llama3_70b parallel.vpp=4", "parallel.vpp=5"),
+        ("model=qwen3_30b_a3b parallel.ep=8 parallel.etp=2 parallel.vpp=5", "parallel.vpp=6"),
+        (
+            "model=llama3_8b model.num_layers=30 parallel.vpp=3 "
+            "+megatron.args.account_for_embedding_in_pipeline_split=true "
+            "+megatron.args.account_for_loss_in_pipeline_split=true",
+            "parallel.vpp=4",
+        ),
+    ],
+)
+def test_on_a_thousand_gpus_the_nearest_layout_is_still_one_step_away(text, first):
+    mesh = "gpus=1024 parallel.tp=4 parallel.pp=8 parallel.cp=2 parallel.sp=true"
+    tuned = "train.global_batch_size=2048 parallel.distributed_optimizer=true"
+    assert planned(f"{text} {mesh} {tuned}").nearest[0] == first
+
+
 LLAMA = "model=llama3_70b gpus=64 train.global_batch_size=256"
 
 
