@@ -56,9 +56,10 @@ def _stages(draft: Draft, pp: int) -> None:
         return
     counted = layers + sum(stages.counted_ends(flags))
     if vpp := stages.implied_vpp(layers, flags, pp):
-        flags[AXIS_FLAGS["vpp"]] = vpp
+        flags.pop(AXIS_FLAGS["vpp"], None)  # the grid follows the flag, at any pp
         if flags.get(stages.LAYERS_PER_CHUNK, 0) * vpp * pp == counted:
             del flags[stages.LAYERS_PER_CHUNK]  # so that pp and vpp can be swept
+            flags[AXIS_FLAGS["vpp"]] = vpp
     ends = [AXIS_FLAGS["first_stage_layers"], AXIS_FLAGS["last_stage_layers"]]
     is_split = vpp or any(map(flags.get, ends))
     if draft.has_trained and counted % pp and counted == layers > pp and not is_split:

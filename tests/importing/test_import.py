@@ -251,3 +251,11 @@ def test_a_group_that_the_file_overrules_is_a_warning(imported):
     model, parallel = config.plan(*overrides).warnings
     assert "model=llama3_8b does not decide model.num_layers, model.hidden_size" in model
     assert "parallel=all does not decide parallel.tp, parallel.sp, which" in parallel
+
+
+def test_pp_can_be_swept_under_a_written_layout(imported):
+    layout = " --pipeline-model-parallel-size 2 --pipeline-model-parallel-layout 'Et|t|t|tL'"
+    planned = imported(f"{COMMAND} --global-batch-size 16 {layout}").plan(
+        "gpus=4", "parallel.pp=2,4"
+    )
+    assert {(run.pp, run.vpp) for run in planned.runs} == {(2, 2), (4, 1)}
