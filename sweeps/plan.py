@@ -66,8 +66,9 @@ class Plan:
         reasons = list(dict.fromkeys(r for point in self.rejected for r in point.reasons))
         more = len(reasons) - _REASONS_SHOWN
         lines = reasons[:_REASONS_SHOWN] + [f"and {more} more, which `plan` lists"] * (more > 0)
-        if self.filtered or not lines:
+        if self.filtered:
             lines.insert(0, f"filter= leaves out all {self.filtered} valid layouts")
+        lines = lines or ["no layout is valid, and filter= hides the reasons; plan without it"]
         text = "No point of the sweep can run:" + "".join(f"\n  {line}" for line in lines)
         if self.nearest:
             text += "\nThe nearest layouts that can:" + "".join(f"\n  {x}" for x in self.nearest)

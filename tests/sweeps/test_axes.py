@@ -235,6 +235,11 @@ def test_a_bad_filter_is_explained(expression, message):
         planned(LLAMA, f"filter={expression}").require_runs()
 
 
+def test_a_filter_is_not_blamed_where_nothing_is_valid():
+    with pytest.raises(UsageError, match="no layout is valid, and filter= hides the reasons"):
+        planned("gpus=7", "filter=tp > 64").require_runs()
+
+
 def test_the_start_of_a_large_moe_is_spread_over_its_experts():
     (start,) = planned("model=mixtral_8x7b gpus=8 parallel=dp_only parity=true").starts
     assert start.gpus == 8
