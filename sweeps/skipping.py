@@ -49,6 +49,6 @@ def record_skips(folder: SweepFolder, selection: Selection) -> None:
 
 def shortfall(run: Run) -> str:
     return (
-        f"predicted to need {run.pred_peak_mem_gb:,.2f} GiB on a rank, where "
-        f"{run.usable_memory_gb:,.2f} GiB can be allocated"
+        f"predicted to need {run.pred_peak_mem_gb:.4g} GiB on a rank, where "
+        f"{run.usable_memory_gb:.4g} GiB can be allocated"
     )

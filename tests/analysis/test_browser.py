@@ -52,10 +52,11 @@ def column(page, key):
 
 
 def test_sorting_is_by_value_with_unknown_last(page):
-    page.get_by_role("button", name="Step (ms)").click()
+    heading = page.locator("[data-key=step_ms_median] button")
+    heading.click()
     rising = ["1.0", "309.0", "318.0", "336.0", "609.0", "1,209.0"]
     assert column(page, "step_ms_median") == rising
-    page.get_by_role("button", name="Step (ms)").press("Enter")
+    heading.press("Enter")
     assert column(page, "step_ms_median") == rising[::-1]
     for expected in (["1", "2", "3", "4", "5", ""], ["5", "4", "3", "2", "1", ""]):
         page.get_by_role("button", name="Rank").click()

@@ -61,13 +61,14 @@ def test_the_report_has_every_part_and_needs_no_network(tmp_path):
         "Throughput against memory",
         "bf16_te: loss minus the reference's",
         "Spread of step times",
+        "Predicted against measured",
         "58.0 1.16\u00d7 (1.16 to 1.16) 900 1,200 -25.0%",
         "1. bf16_te, strong",
         "4 heads are not divisible by tp=8",
         f"OutOfMemoryError: {HOSTILE} Log {results.runs['source'].iloc[-1]} Command --",
     ]
     assert [part for part in expected if part not in report.text] == []
-    assert (report.tags.count("svg"), report.tags.count("script")) == (4, 1)
+    assert (report.tags.count("svg"), report.tags.count("script")) == (5, 1)
     assert "CPU" not in report.text
     ids = set(re.findall(r' id="([^"]+)"', report.html))
     assert [link for link in report.links if link[1:] not in ids] == ["data:,"]

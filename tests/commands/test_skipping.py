@@ -43,7 +43,7 @@ def test_a_run_is_skipped_until_it_is_asked_for_and_then_keeps_its_result():
         return [(run["status"], run["attempts"]) for run in helpers.statuses("o")]
 
     output = helpers.megasweep(*command).stdout
-    assert f"{large.name}: skipped: predicted to need {large.pred_peak_mem_gb:.2f} GiB" in output
+    assert f"{large.name}: skipped: predicted to need {large.pred_peak_mem_gb:.4g} GiB" in output
     assert outcomes() == [("completed", 1), ("skipped", 0)]
     helpers.megasweep(*command, "skip_oversized=false")
     assert outcomes() == [("completed", 1), ("completed", 1)]
