@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import megasweep
+from megasweep.cli import main
 from megasweep.sweeps.attempts import Process, Record, Status, new_attempt
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.layout import Layout
@@ -39,6 +40,25 @@ def test_format_1_opens_whole(tmp_path):
     ]
     assert [point.tp for point in results.rejected] == [3]
     assert all(source.startswith(str(tmp_path)) for source in results.runs["source"])
+
+
+def test_format_2_opens_whole(tmp_path):
+    folder = SweepFolder(shutil.copytree(ROOT / "tests/data/sweep-v2", tmp_path / "sample"))
+    results = megasweep.load(folder.root)
+    runs = results.runs
+    assert runs[["pp", "vpp", "ep", "status", "attempts", "pred_fits"]].to_numpy().tolist() == [
+        [1, 1, 1, "skipped", 0, "no"],
+        [1, 1, 2, "completed", 1, "borderline"],
+        [2, 1, 1, "completed", 1, "borderline"],
+        [2, 2, 1, "completed", 1, "borderline"],
+    ]
+    assert runs["pred_peak_mem_gb"].round(4).tolist() == [0.0836, 0.0822, 0.0815, 0.0818]
+    assert runs["cause"][0].startswith("predicted to need 0.08362 GiB")
+    assert runs["differs_from_plan"].isna().all()
+    assert results.steps["loss"].round(4).tolist() == [5.5646, 5.4234, 5.3308] * 3
+    assert [point.pp for point in results.rejected] == [3]
+    assert {model_of(run).num_experts for run in folder.read().runs} == {4}
+    assert [main([command, str(folder.root)]) for command in ("check", "report")] == [0, 0]
 
 
 def test_format_1s_flags_become_axes(tmp_path):
