@@ -46,6 +46,8 @@ def _announce(space: Space) -> None:
         f"{job.gpus[0]} on {job.hardware.name}, in {space.out}\n"
         f"Each run takes {limits.steps} steps. The budget is {' and '.join(budget) or 'unlimited'}."
     )
+    if space.cuts:
+        say(f"To keep the search small it takes {' '.join(space.cuts)}. KEY=auto undoes each.")
     for warning in dict.fromkeys(text for run in space.sample.runs for text in run.warnings):
         say(f"Warning: {warning}")
 

@@ -3,16 +3,15 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megasweep.analysis.verdicts.configurations import shapes_training
-from megasweep.sweeps import filters, rules
 from megasweep.sweeps.compose import Point, grids
 from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.environment import EnvironmentReader
 from megasweep.sweeps.errors import UsageError
-from megasweep.sweeps.grid import layouts
 from megasweep.sweeps.layout import MESH_AXES, Layout, config_key
 from megasweep.sweeps.naming import layout_name, varying_keys
 from megasweep.sweeps.overrides import to_hydra
@@ -23,9 +22,9 @@ from megasweep.sweeps.prediction.training import Training
 from megasweep.sweeps.records import digest
 from megasweep.sweeps.settings import Settings
 from megasweep.tuning.candidates import Candidate, candidate_of
+from megasweep.tuning.narrowing import narrowed, valid_layouts
 from megasweep.tuning.short_runs import pinned, shortened
 
-_OVERLAPS = ("overlap_grad_reduce", "overlap_param_gather")
 _PRECISIONS = ("fp32", "bf16", "fp16")
 _MOST_VALUES = 4
 
@@ -47,17 +46,6 @@ class Option(NamedTuple):
         return " ".join([*parts, *self.traits])
 
     @property
-    def overrides(self) -> list[str]:
-        """Added to the job's own, these make it the only run of a sweep."""
-        axes = (
-            f"{config_key(axis)}={str(value).lower()}"
-            for axis, value in self.layout._asdict().items()
-            if axis in ("tp", "pp", "micro_batch_size")
-            or value != Layout._field_defaults.get(axis, value)
-        )
-        return [*axes, *self.traits]
-
-    @property
     def plainness(self) -> tuple[bool, int]:
         """Lowest for the precision that the others are judged against."""
         return self.settings.fp8.recipe is not None, _PRECISIONS.index(self.settings.dtype)
@@ -68,6 +56,7 @@ class Space:
     options: list[Option]
     candidates: list[Candidate]  # one for each option
     sample: Plan  # a short run of each point, for the checks before a launch
+    cuts: list[str]  # the overrides that brought the default space down to size
 
     @property
     def out(self) -> Path:
@@ -77,6 +66,26 @@ class Space:
     def job(self) -> Settings:
         """For what all options share."""
         return self.options[0].settings
+
+    def overrides(self, index: int) -> list[str]:
+        """Added to the job's own, these make an option the only run of a sweep."""
+        _, layout, traits = self.options[index]
+        axes = (
+            f"{config_key(axis)}={_text(value)}"
+            for axis, value in layout._asdict().items()
+            if axis not in ("gpus", "dp") and axis in self._open_axes
+        )
+        return [*axes, *traits]
+
+    @cached_property
+    def _open_axes(self) -> set[str]:
+        """Those that some option has off its default."""
+        columns = zip(*(option.layout for option in self.options), strict=True)
+        return {
+            axis
+            for axis, values in zip(Layout._fields, columns, strict=True)
+            if axis == "micro_batch_size" or set(values) != {Layout._field_defaults.get(axis)}
+        }
 
     def short_plan(self, index: int, repeat: int) -> Plan:
         """Of one short run. Each repeat has the next seed."""
@@ -96,28 +105,36 @@ class Space:
 def space_of(
     overrides: Sequence[str], *, config_dir: str | None = None, config_name: str = PRIMARY
 ) -> Space:
-    points = _points([to_hydra(line) for line in overrides], config_dir, config_name)
+    lines = [to_hydra(line) for line in overrides]
+    typed = {line.lstrip("+~").partition("=")[0] for line in lines}
+    points, is_default = _points(lines, "parallel" in typed, config_dir, config_name)
     environments = EnvironmentReader()
     flat = [_flat(settings, environments) for settings in points]
-    varying = varying_keys(flat)
+    varying = [key for key in varying_keys(flat) if not _follows_recipe(key, flat)]
     _require_one_job(points, flat, varying)
     found: dict[tuple[Layout, tuple[str, ...]], Option] = {}
-    firsts = []
+    firsts, cuts = [], dict[str, None]()
     for settings, own in zip(points, flat, strict=True):
-        traits = tuple(f"{key}={_text(own.get(key))}" for key in varying)
-        valid = _valid_layouts(settings)
-        firsts += [pinned(shortened(settings, 0), layout) for layout in valid[:1]]
-        for layout in valid:
+        traits = tuple(f"{key}={_text(own[key])}" for key in varying if key in own)
+        most = settings.max_points
+        valid, taken = (
+            narrowed(settings, typed, most, len(points))
+            if is_default
+            else (valid_layouts(settings, most), [])
+        )
+        for layout in valid or ():
             found.setdefault((layout, traits), Option(settings, layout, traits))
-        if len(found) > settings.max_points:
-            raise _too_many(settings.max_points)
+        if valid is None or len(found) > most:
+            raise _too_many(most)
+        firsts += [pinned(shortened(settings, 0), layout) for layout in valid[:1]]
+        cuts |= dict.fromkeys(taken)
     # The planner says why nothing can run, refuses what cannot vary, and names a folder.
     planned = plan_settings(firsts or points)
     planned.require_runs()
     if not points[0].out:
         name = f"tune-{planned.out.name.rpartition('-')[0]}-{_digest(planned, points)}"
         planned = replace(planned, out=planned.out.with_name(name))
-    return Space(list(found.values()), list(_candidates(found.values())), planned)
+    return Space(list(found.values()), list(_candidates(found.values())), planned, [*cuts])
 
 
 def _digest(sample: Plan, points: list[Settings]) -> str:
@@ -126,8 +143,10 @@ def _digest(sample: Plan, points: list[Settings]) -> str:
     return digest(sorted(run.id for run in sample.runs), axes)[:6]
 
 
-def _points(lines: list[str], config_dir: str | None, config_name: str) -> list[Settings]:
-    """With parallel=tune, unless the user has chosen an option of that group."""
+def _points(
+    lines: list[str], has_option: bool, config_dir: str | None, config_name: str
+) -> tuple[list[Settings], bool]:
+    """And whether they have parallel=tune, as they do unless the user chose from that group."""
 
     def composed(lines: list[str]) -> Iterator[Point]:
         parts = grids(open_loader(config_dir), config_name, lines)
@@ -136,10 +155,10 @@ def _points(lines: list[str], config_dir: str | None, config_name: str) -> list[
         return (point for grid in parts for point in grid.points())
 
     with config_errors():
-        is_given = any(line.lstrip("+~").partition("=")[0] == "parallel" for line in lines)
-        if not is_given and next(composed(lines)).choices.get("parallel") == "auto":
+        if not has_option and next(composed(lines)).choices.get("parallel") == "auto":
             lines = ["parallel=tune", *lines]
-        return [settings_of(point) for point in composed(lines)]
+        points = list(composed(lines))
+        return list(map(settings_of, points)), points[0].choices.get("parallel") == "tune"
 
 
 def _too_many(limit: int) -> UsageError:
@@ -167,6 +186,11 @@ def _flat(settings: Settings, environments: EnvironmentReader) -> dict[str, Any]
     return flat | {f"{s}.{key}": v for s, values in sections.items() for key, v in values.items()}
 
 
+def _follows_recipe(key: str, flat: list[dict[str, Any]]) -> bool:
+    """Such as fp8.margin, which only some recipes have."""
+    return key.startswith("fp8.") and len({own[key] for own in flat if key in own}) == 1
+
+
 def _text(value: object) -> str:
     return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
@@ -191,20 +215,6 @@ def _require_one_job(points: list[Settings], flat: list[dict[str, Any]], keys: l
             "tune needs real times, so it has no rehearsal or dry run. "
             "`megasweep plan parallel=tune ...` lists the layouts."
         )
-
-
-def _valid_layouts(settings: Settings) -> list[Layout]:
-    """An automatic overlap is on wherever it can be: a run without it would be a wasted one."""
-    if any(rules.setting_reasons(settings)):
-        return []
-    automatic = {axis: True for axis in _OVERLAPS if getattr(settings.parallel, axis) == ("auto",)}
-    valid: dict[Layout, Layout] = {}
-    for layout, reasons in layouts(settings):
-        if not reasons and filters.passes(settings, layout):
-            valid[layout._replace(**automatic)] = layout  # type: ignore[arg-type]  # on comes last
-            if len(valid) > settings.max_points:
-                raise _too_many(settings.max_points)
-    return list(valid.values())
 
 
 def _candidates(options: Iterable[Option]) -> Iterator[Candidate]:

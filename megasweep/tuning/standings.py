@@ -70,11 +70,11 @@ class Standings:
             entrant
             for entrant in self.entrants[:most]
             if entrant.seconds <= self.entrants[0].seconds * (1 + _WITHIN_REACH)
-            or entrant.overlaps(self.entrants[0])
+            or self._is_tied(entrant)
         ]
 
     def judged(self, most: int) -> list[Entrant]:
-        """The reference, which is the simplest of all, then the finalists, or else the runner-up."""
+        """The simplest of all as the reference, then the finalists, or else the runner-up."""
         if not self.entrants:
             return []
         reference = min(self.entrants, key=lambda e: (e.runs[0].simplicity, e.option))

@@ -27,6 +27,7 @@ def summary_of(space: Space, ending: Ending) -> Summary:
         "out": str(space.out),
         "hardware": space.job.hardware.name,
         "device": space.job.hardware.device,
+        "narrowed": space.cuts,
         "winner": winner and _entrant(space, winner),
         "ties": [_entrant(space, entrant) for entrant in standings.ties],
         "ranking": [_entrant(space, entrant) for entrant in standings.entrants],
@@ -49,7 +50,7 @@ def _entrant(space: Space, entrant: Entrant) -> Summary:
     option, run = space.options[entrant.option], entrant.trials[0].run
     return {
         "name": option.name,
-        "overrides": option.overrides,
+        "overrides": space.overrides(entrant.option),
         **option.layout._asdict(),
         **{key: getattr(run, key) for key in ("dtype", "fp8", "impl")},
         "step_ms": 1000 * entrant.seconds,

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from megasweep.analysis.formats import count
 from megasweep.launchers.frozen_code import freeze_code
 from megasweep.launchers.slurm.control import (
     cancel_jobs,
@@ -53,7 +54,7 @@ class Tuner:
         has_worked = trials.that(Outcome.TIMED)
         self._pardoned = {t.key for t in trials if t.never_stepped and not has_worked}
         if trials.by_key:
-            say(f"Carrying on from {len(trials.by_key)} earlier runs.")
+            say(f"Carrying on from {count(len(trials.by_key), 'earlier run')}.")
 
     def run(self) -> Ending:
         while True:
@@ -108,7 +109,13 @@ class Tuner:
                 return Stop.SETUP_ERROR, next(t for t in ours if t.state.status.has_ended)
             if len(given_up) >= limit:
                 return Stop.SETUP_ERROR, given_up[0]
-        cancelled = [trial for trial in ours if trial.state.status == Status.CANCELLED]
+        # Slurm drops the runs of a start that has failed, though it may be queued again by now.
+        starting = {
+            job.id for job in trials.manifest.starts if trials.found.states[job.id].slurm_job
+        }
+        cancelled = [
+            t for t in ours if t.state.status == Status.CANCELLED and t.run.start not in starting
+        ]
         if cancelled and not self._is_out_of_hours:
             return Stop.CANCELLED, cancelled[0]
         return None
