@@ -1,9 +1,11 @@
 """Compose, expand and check: everything that happens before anything is written."""
 
 import dataclasses
+import gc
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -86,7 +88,7 @@ def plan_with(loader: ConfigLoaderImpl, config_name: str, lines: Sequence[str]) 
     """Plan overrides that are in Hydra's grammar."""
     for files_read_once_a_plan in (read_blend, find_trainer):
         files_read_once_a_plan.cache_clear()
-    with config_errors():
+    with config_errors(), _without_collecting():
         parts = grids(loader, config_name, lines)
         _refuse_too_many(parts)
         planner = _Planner()
@@ -95,6 +97,18 @@ def plan_with(loader: ConfigLoaderImpl, config_name: str, lines: Sequence[str]) 
                 planner.add(settings_of(point))
     warnings = dict.fromkeys(text for grid in parts for text in grid.warnings())
     return dataclasses.replace(planner.finish(), config_warnings=list(warnings))
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A large plan makes millions of objects and no cycles, and Python would keep scanning them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def plan_settings(points: Iterable[Settings]) -> Plan:
