@@ -62,8 +62,9 @@ class Budget:
     def cost_of(self, option: int, search: Search) -> float:
         """The GPU-hours that a run is expected to take."""
         job = self.space.job
-        seconds = self._startup_s + job.tune.steps * search.expected_seconds(option)
-        return job.gpus[0] * seconds / _HOUR
+        has_basis = job.hardware.has_speeds or self.trials.timed
+        step_s = search.expected_seconds(option) if has_basis else 0
+        return job.gpus[0] * (self._startup_s + job.tune.steps * step_s) / _HOUR
 
     @cached_property
     def _startup_s(self) -> float:

@@ -7,11 +7,14 @@ from megasweep.analysis.formats import count
 from megasweep.analysis.frames import load
 from megasweep.analysis.report import write_report
 from megasweep.launchers.exporting import write_script
+from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.terminal import say
+from megasweep.tuning.policy import Policy
 from megasweep.tuning.runners import LocalRunner, Runner, SlurmRunner
 from megasweep.tuning.space import Space
 from megasweep.tuning.summary import Summary, summary_of
+from megasweep.tuning.trials import TrialReader
 from megasweep.tuning.tuner import Ending, Tuner
 
 _SCRIPT = "winner.sh"
@@ -19,6 +22,8 @@ _SCRIPT = "winner.sh"
 
 def tune(space: Space) -> Summary:
     folder, runner = SweepFolder(space.out), runner_for(space)
+    if not folder.exists():
+        _require_one_run(space)
     waiting = f"Waiting for another megasweep command in {folder.root}"
     with closing(runner), folder.locked(lambda: say(waiting)) as lock:
         _announce(space)
@@ -35,6 +40,15 @@ def runner_for(space: Space) -> Runner:
     if space.job.launcher.name == "slurm":
         return SlurmRunner(space.sample, space.job.tune.parallel)
     return LocalRunner(space.sample)
+
+
+def _require_one_run(space: Space) -> None:
+    hours = space.job.tune.max_gpu_hours
+    if hours and not Policy(space, TrialReader(space).read()).next_runs(1):
+        raise UsageError(
+            f"tune.max_gpu_hours={hours:g} is less than the first run is predicted to cost. "
+            "Raise it, or lower tune.steps."
+        )
 
 
 def _announce(space: Space) -> None:

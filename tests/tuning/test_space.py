@@ -70,6 +70,7 @@ def test_a_short_run_leaves_the_real_job_alone_and_the_full_one_is_the_users():
         ("repeats=3", "tune.repeats"),
         ("tune.steps=2", "tune.steps=2 is not valid"),
         ("tune.max_gpu_hours=0", "tune.max_gpu_hours=0 is not valid"),
+        ("tune.max_gpu_hours=0.0001", "less than the first run is predicted to cost"),
         ("max_points=1", "more than 1 layouts"),
         ("parallel.tp=3", "No point of the sweep can run"),
     ],
