@@ -34,6 +34,8 @@ format: install
 benchmark: install
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.large_grids
+	$(BIN)/python -m benchmarks.prediction
+	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.launching
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.reporting

@@ -127,7 +127,7 @@ hardware:
   launch_us: 45 # the host's time for each kernel
   fp8_speedup: 1.8 # of a matrix product
   activation_factor: 1.0 # times the activations that are counted
-  usable_memory: 0.965 # the GiB that torch can allocate, for each GB of memory_gb
+  usable_memory: 0.975 # the GiB that torch can allocate, for each GB of memory_gb
 
 launcher:
   name: local

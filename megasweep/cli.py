@@ -15,6 +15,8 @@ _COMMANDS = {
     "explain": "Show one layout's mesh, the shards of its tensors, and its random seeds",
     "run": "Run a sweep, or what is left of it, here or on Slurm",
     "tune": "Find the fastest layout of one job with a few short runs",
+    "predict": "Add predicted step times and peak memory to a table of layouts",
+    "fit": "Fit a hardware file's constants to your own finished sweeps",
     "status": "Show where each run of a sweep stands",
     "wait": "Wait for a sweep, then show its results",
     "logs": "Print or follow a run's log",

@@ -6,10 +6,10 @@ memory_gb_s: 2039
 node_link_gb_s: 300
 network_gb_s: 25
 # Fitted to published runs; see docs/prediction.md.
-matmul_efficiency: 0.794
-memory_efficiency: 0.87
+matmul_efficiency: 0.797
+memory_efficiency: 0.862
 node_link_efficiency: 0.85
 network_efficiency: 0.95
-node_link_latency_us: 27.1
-network_latency_us: 131
+node_link_latency_us: 26.4
+network_latency_us: 253
 launch_us: 45

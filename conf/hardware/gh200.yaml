@@ -7,11 +7,11 @@ memory_gb_s: 4000
 node_link_gb_s: 450
 network_gb_s: 25
 # Fitted to published runs; see docs/prediction.md.
-matmul_efficiency: 0.522
-attention_efficiency: 0.493
-memory_efficiency: 0.783
-node_link_efficiency: 0.695
-network_efficiency: 0.308
+matmul_efficiency: 0.524
+attention_efficiency: 0.495
+memory_efficiency: 0.799
+node_link_efficiency: 0.696
+network_efficiency: 0.304
 node_link_latency_us: 5
-launch_us: 45.1
+launch_us: 45
 fp8_speedup: 1.84

@@ -6,12 +6,12 @@ memory_gb_s: 3350
 node_link_gb_s: 450
 network_gb_s: 50
 # Fitted to published runs; see docs/prediction.md.
-matmul_efficiency: 0.869
-attention_efficiency: 0.555
-memory_efficiency: 0.41
-node_link_efficiency: 0.529
-network_efficiency: 0.808
-node_link_latency_us: 5.06
-network_latency_us: 30.1
-launch_us: 45.5
+matmul_efficiency: 0.663
+attention_efficiency: 0.47
+memory_efficiency: 0.778
+node_link_efficiency: 0.524
+network_efficiency: 0.856
+node_link_latency_us: 5.49
+network_latency_us: 30.5
+launch_us: 45.7
 fp8_speedup: 2

@@ -24,3 +24,13 @@ def config_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser.add_argument("--config-name", "-cn", default="config", help="the config to start from")
     parser.add_argument("--multirun", "-m", action="store_true", help="accepted, and not needed")
     return parser
+
+
+def add_hardware_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="hardware=NAME",
+        help="the GPU of every row; hardware.KEY=VALUE changes one of its settings",
+    )
+    parser.add_argument("--config-dir", "-cd", help="a folder with your own hardware files")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 
 from megasweep.tuning.candidates import Candidate
 from megasweep.tuning.doubts import Doubts
@@ -33,8 +34,7 @@ class SpeedModel:
     def __init__(self, candidates: Sequence[Candidate], doubts: Doubts) -> None:
         d = self._doubts = doubts
         self._parts = np.array([_parts(candidate) for candidate in candidates])
-        links = [d.inside_nodes, d.across_nodes] * 5
-        self._variances = np.square([d.compute, d.bubble, d.inside_nodes, *links])
+        self._prior = _factor_covariance(d)
         sizes, switches = _features(candidates)
         self._places = np.hstack([sizes, switches]) / d.reach
         self._trends = np.hstack([sizes * d.slope, (sizes > 0) * d.switch, switches * d.switch])
@@ -48,19 +48,20 @@ class SpeedModel:
         measured = np.array([np.log(times[index]).mean() for index in seen]) - self._expected[seen]
         noise = self._own[seen] + np.array([_NOISE**2 / len(times[index]) for index in seen])
         rest = self._rest(seen)
-        factors, blame = np.zeros(len(self._variances)), np.ones(len(seen))
+        factors, blame = np.zeros(len(self._prior)), np.ones(len(seen))
         for _ in range(_ROUNDS):
             at = factors
             logs, shares = _linearised(self._parts[seen], at)
-            covariance = (shares * self._variances) @ shares.T + rest[seen] + np.diag(noise * blame)
+            covariance = shares @ self._prior @ shares.T + rest[seen] + np.diag(noise * blame)
             inverse, errors = np.linalg.inv(covariance), measured - logs + shares @ at
             weights = inverse @ errors
-            factors = at + _STEP * (self._variances * (shares.T @ weights) - at)
+            factors = at + _STEP * (self._prior @ shares.T @ weights - at)
             blame = np.maximum(weights * blame * np.sqrt(noise) / d.surprise, 1) ** 2
         logs, all_shares = _linearised(self._parts, at)
-        across = (all_shares * self._variances) @ shares.T + rest
+        weighed = all_shares @ self._prior
+        across = weighed @ shares.T + rest
         shared = _OVERALL**2 + d.alike**2 + (self._trends**2).sum(axis=1)
-        variance = all_shares**2 @ self._variances + shared - ((across @ inverse) * across).sum(1)
+        variance = (weighed * all_shares).sum(1) + shared - ((across @ inverse) * across).sum(1)
         # Where the prediction has been further off than expected, it is trusted less everywhere.
         scale = (_PRIOR_RUNS + errors @ weights) / (_PRIOR_RUNS + max(len(seen) - 1, 0))
         return Belief(
@@ -75,6 +76,14 @@ class SpeedModel:
         alike = self._doubts.alike**2 * np.exp(-distances)
         covariance: Floats = _OVERALL**2 + alike + self._trends @ self._trends[seen].T
         return covariance
+
+
+def _factor_covariance(d: Doubts) -> Floats:
+    """In the order of `_parts`. Half of each kind's variance is its link's, and so is shared."""
+    links = np.diag(np.square([d.inside_nodes, d.across_nodes]))
+    own = np.diag(np.square([d.compute, d.bubble, d.inside_nodes]))
+    covariance: Floats = block_diag(own, np.kron((1 + np.eye(5)) / 2, links))
+    return covariance
 
 
 def _linearised(parts: Floats, factors: Floats) -> tuple[Floats, Floats]:

@@ -14,21 +14,21 @@ from megasweep.sweeps.measured.samples import Predictors, Sample
 from megasweep.sweeps.prediction.predictor import GIB, Prediction
 from megasweep.sweeps.settings import Hardware
 
-# With their bounds. Protocols take their share of a link, and refreshes of the memory.
+# The least and the most that each can be, and the share by which it usually differs between sites.
 SPEED_CONSTANTS = {
-    "matmul_efficiency": (0.05, 1.0),
-    "attention_efficiency": (0.05, 0.75),
-    "memory_efficiency": (0.05, 0.93),
-    "node_link_efficiency": (0.05, 0.85),
-    "network_efficiency": (0.05, 0.95),
-    "node_link_latency_us": (1.0, 1000.0),
-    "network_latency_us": (1.0, 10_000.0),
-    "launch_us": (1.0, 1000.0),
-    "fp8_speedup": (0.5, 2.0),
+    "matmul_efficiency": (0.05, 1.0, 0.25),
+    "attention_efficiency": (0.05, 0.75, 0.25),
+    "memory_efficiency": (0.05, 0.93, 0.08),
+    "node_link_efficiency": (0.05, 0.85, 0.25),
+    "network_efficiency": (0.05, 0.95, 0.5),
+    "node_link_latency_us": (1.0, 1000.0, 0.7),
+    "network_latency_us": (1.0, 10_000.0, 0.7),
+    "launch_us": (1.0, 1000.0, 0.3),
+    "fp8_speedup": (0.5, 2.0, 0.15),
 }
 _NOISE = 0.05  # of a time, as a share. Larger errors count less than their square.
-_PULL = 0.15  # doubling a constant costs as much as a 10% error in one run
 _MOST_TIMED = 600
+_FOLDS = 3
 _LEAST_ACTIVATIONS = 0.1  # of a peak, for it to say something about them
 _BEYOND_WHAT_FITTED = 1.03
 
@@ -38,6 +38,25 @@ def fitted(gpu: Hardware, samples: Sequence[Sample]) -> dict[str, float]:
     memory = _activation_factor(gpu, samples)
     memory |= _usable_memory(_with(gpu, memory), samples)
     return {name: float(f"{v:.3g}") for name, v in (speed_constants(gpu, samples) | memory).items()}
+
+
+def held_out_predictions(gpu: Hardware, samples: Sequence[Sample]) -> list[Prediction]:
+    """Each from constants that were fitted without its group, or without itself if it has none."""
+    keys = [sample.measured.group or index for index, sample in enumerate(samples)]
+    if len(set(keys)) == 1:
+        keys = list(range(len(samples)))
+    folds = {key: place % _FOLDS for place, key in enumerate(dict.fromkeys(keys))}
+    gpus = {
+        fold: _with(
+            gpu, fitted(gpu, [s for s, k in zip(samples, keys, strict=True) if folds[k] != fold])
+        )
+        for fold in set(folds.values())
+    }
+    predictors = Predictors()
+    return [
+        predictors.of(sample.training, gpus[folds[key]]).predict(sample.layout)
+        for sample, key in zip(samples, keys, strict=True)
+    ]
 
 
 def _with(gpu: Hardware, constants: dict[str, Any]) -> Hardware:
@@ -51,14 +70,15 @@ def speed_constants(gpu: Hardware, samples: Sequence[Sample]) -> dict[str, float
     if not (timed and gpu.has_speeds):
         return {}
     measured = np.log([sample.measured.seconds or 0 for sample in timed])
-    low, high = np.log(list(SPEED_CONSTANTS.values())).T
+    least, most, usual = np.array(list(SPEED_CONSTANTS.values())).T
+    low, high = np.log(least), np.log(most)
     start = np.clip(np.log([max(getattr(gpu, n), 1e-9) for n in SPEED_CONSTANTS]), low, high)
 
     def errors(logs: NDArray[np.float64]) -> NDArray[np.float64]:
         constants = dict(zip(SPEED_CONSTANTS, np.exp(logs).tolist(), strict=True))
         trial, predictors = _with(gpu, constants), Predictors()
         times = [predictors.of(s.training, trial).step_time(s.layout).total for s in timed]
-        return np.concatenate([np.log(times) - measured, _PULL * (logs - start)])
+        return np.concatenate([np.log(times) - measured, _NOISE / usual * (logs - start)])
 
     found = least_squares(
         errors, start, bounds=(low, high), loss="soft_l1", f_scale=_NOISE, ftol=1e-3, diff_step=1e-4

@@ -48,6 +48,10 @@ class Gpus:
             self._known[key] = self._find(*key)
         return self._known[key]
 
+    def named(self, name: str) -> Hardware:
+        """That of a sweep's run."""
+        return self._named(() if self._is_chosen else (f"hardware={name}",))
+
     def unknown(self, cells: Cells) -> Hardware:
         """With nothing but the row's memory size, which is all that a memory prediction needs."""
         return replace(self._named(("hardware=cpu",)), memory_gb=cells.real("gpu_mem_gb"))

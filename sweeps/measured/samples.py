@@ -90,4 +90,4 @@ class Predictors:
 
 def predictions(samples: Sequence[Sample | None]) -> list[Prediction | None]:
     predictors = Predictors()
-    return [s and predictors.of(s.training, s.gpu).predict(s.layout) for s in samples]
+    return [predictors.of(s.training, s.gpu).predict(s.layout) if s else None for s in samples]

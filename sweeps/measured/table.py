@@ -15,6 +15,7 @@ _LARGEST_BYTES = 2**27
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 10
 _KNOWN = {"tp", "pp", "layers", "hidden", "world_size", "micro_batch"}
+_LOCAL_NUMBER = re.compile(r"-?\d+([.,]\d+)+([eE][+-]?\d+)?")
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]+(e[+-]?\d+)?$)", re.IGNORECASE)
 
 
@@ -102,6 +103,22 @@ def number(cell: str, has_decimal_commas: bool) -> float:
     if re.fullmatch(rf"[1-9]\d{{0,2}}(\{thousands}\d{{3}})+(\{decimal}\d*)?", text):
         text = text.replace(thousands, "")
     return float(text.replace(",", "."))
+
+
+def with_decimal_points(table: Table) -> Table:
+    """Numbers as a program would write them. Other cells stay as they are."""
+
+    def plain(cell: str) -> str:
+        if not _LOCAL_NUMBER.fullmatch(cell) or not (table.has_decimal_commas or "," in cell):
+            return cell
+        try:
+            return repr(number(cell, table.has_decimal_commas)).removesuffix(
+                ".0" * (",0" not in cell)
+            )
+        except ValueError:
+            return cell
+
+    return Table(table.titles, [list(map(plain, row)) for row in table.rows], False)
 
 
 def as_csv(titles: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:

@@ -12,7 +12,6 @@ from megasweep.sweeps.sharding.parameters import Parameters
 
 _FP32 = 4
 _WORKSPACES = 80 * 2**20  # cuBLAS's, for torch and for TE
-_DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 
 
 class StageMemory(NamedTuple):
@@ -53,19 +52,6 @@ def held_by(stage: Stage, each: Mapping[str, Parameters]) -> Held:
     return Held(dense, expert, in_layers)
 
 
-def optimizer_bytes(training: Training) -> float:
-    """For each parameter that a rank updates: its fp32 copy, and Adam's two moments."""
-    args = training.args
-    master = _FP32 * (training.value_bytes < _FP32)
-    if args.get("use_precision_aware_optimizer"):  # it keeps only the bits that bf16 lacks
-        moments = (str(args.get(f"{name}_dtype")) for name in ("exp_avg", "exp_avg_sq"))
-        return master / (1 + (training.dtype == "bf16")) + sum(
-            _DTYPE_BYTES.get(m, 4) for m in moments
-        )
-    widened = _FP32 * (training.gradient_bytes < _FP32)
-    return master + widened + _FP32 * (1 if args.get("optimizer") == "sgd" else 2)
-
-
 def stage_memory(
     training: Training,
     at: Layout,
@@ -80,15 +66,23 @@ def stage_memory(
     if "embedding" in stage.blocks:  # its gradient is dense, and comes once the rest is freed
         freed = saved / max(in_flight(training, at, stage.rank) * at.vpp, 1)
         scratch = max(scratch, each["embedding"].dense * training.value_bytes - freed)
-    parameters = held.dense + held.expert
+    parameters, stepped = held.dense + held.expert, held.stepped(at)
+    # The logits are freed before the layers' backward pass begins, so only one of them counts.
+    activations = activation_factor * (saved + scratch * (scratch > logits))
+    logits *= scratch <= logits
+    # 16-bit gradients are widened for the update, by when the activations are gone.
+    widened = stepped * _FP32 * (training.gradient_bytes < _FP32)
+    if widened > activations + logits and not training.args.get("use_precision_aware_optimizer"):
+        activations = logits = 0
+    else:
+        widened = 0
     return StageMemory(
         stage=stage.rank,
         weights=parameters * training.value_bytes + held.in_layers * _quantized_bytes(training),
-        gradients=parameters * training.gradient_bytes,
-        optimizer=held.stepped(at) * optimizer_bytes(training),
-        # The logits are freed before the layers' backward pass begins, so only one of them counts.
-        activations=activation_factor * (saved + scratch * (scratch > logits)),
-        logits=logits * (scratch <= logits),
+        gradients=parameters * training.gradient_bytes + widened,
+        optimizer=stepped * training.optimizer_bytes,
+        activations=activations,
+        logits=logits,
         buffers=_buffers(training, at, stage, blocks, each),
     )
 

@@ -20,6 +20,7 @@ Fits = Literal["yes", "borderline", "no"]
 
 GIB = 2**30
 _SAFE_SHARE = 0.85  # leaves room for fragmentation, more communicators and the prediction's error
+_UNCHECKED_ERROR = 0.07  # with FP8 or experts, of whose peaks few measurements are published
 
 
 class Prediction(NamedTuple):
@@ -37,11 +38,12 @@ def capacity_gib(gpu: Hardware) -> float | None:
     return gpu.memory_gb * gpu.usable_memory if gpu.memory_gb else None
 
 
-def verdict(peak_gib: float, gpu: Hardware) -> Fits | None:
+def verdict(peak_gib: float, gpu: Hardware, training: Training) -> Fits | None:
     if (capacity := capacity_gib(gpu)) is None:
         return None
-    if peak_gib > capacity:
-        return "no"
+    is_less_sure = training.fp8_recipe or training.model.num_experts
+    if peak_gib > capacity * (1 + _UNCHECKED_ERROR * bool(is_less_sure)):
+        return "borderline" if training.not_modelled else "no"
     return "yes" if peak_gib <= _SAFE_SHARE * capacity else "borderline"
 
 
@@ -62,9 +64,7 @@ class Predictor:
             ),
             key=lambda memory: memory.total,
         )
-        fits = verdict(memory.total / GIB, gpu)
-        if fits == "no" and self.training.not_modelled:
-            fits = "borderline"
+        fits = verdict(memory.total / GIB, gpu, self.training)
         return Prediction(memory, fits, self.step_time(at) if gpu.has_speeds else None)
 
     def memory_by_stage(self, at: Layout) -> list[StageMemory]:

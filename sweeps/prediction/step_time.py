@@ -6,7 +6,7 @@ from typing import NamedTuple
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.prediction.blocks import Block, routed_tokens
 from megasweep.sweeps.prediction.kernels import Passes, passes_of, with_launching
-from megasweep.sweeps.prediction.memory import Held, optimizer_bytes
+from megasweep.sweeps.prediction.memory import Held
 from megasweep.sweeps.prediction.network import Groups
 from megasweep.sweeps.prediction.pipeline import Stage, recomputed_share
 from megasweep.sweeps.prediction.training import Training
@@ -110,7 +110,10 @@ def step_time(
     bubble = (all_stages - longest + (at.pp - 1) * hand_over) / at.vpp
     fullest = max((held for _, held, _ in stages), key=lambda held: held.dense + held.expert)
     return StepTime(
-        *(count * part for part in slowest),
+        compute=count * slowest.compute,
+        tp=count * slowest.tp,
+        cp=count * slowest.cp,
+        ep=count * slowest.ep,
         pp=count * hand_over + _tied_gradient(training, at, groups),
         bubble=bubble,
         dp=_gradient_sync(training, at, groups, fullest, longest),
@@ -174,7 +177,7 @@ def _update(training: Training, at: Layout, gpu: Hardware, held: Held) -> float:
     """Gradients are zeroed and scaled, then read for the norm, clipped, and read by Adam."""
     assert gpu.memory_gb_s
     gradient = training.gradient_bytes
-    each = 4 * gradient + 2 * optimizer_bytes(training) + 4 + training.value_bytes
+    each = 4 * gradient + 2 * training.optimizer_bytes + 4 + training.value_bytes
     moved = (held.dense + held.expert) * 3 * gradient + held.stepped(at) * each
     return moved / (gpu.memory_gb_s * 1e9 * gpu.memory_efficiency) + (
         _LAUNCHES_PER_STEP * gpu.launch_us * 1e-6

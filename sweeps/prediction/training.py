@@ -14,6 +14,7 @@ from megasweep.sweeps.sharding.architecture import Architecture, architecture_of
 
 _ARGS = "megatron.args."
 _LARGEST_FUSED_HEAD = 256
+_DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1}
 # With any of these a run may need much less memory than predicted, or do other work.
 _NOT_MODELLED = (
     *("use_megatron_fsdp", "use_torch_fsdp2", "use_custom_fsdp", "optimizer_cpu_offload"),
@@ -100,6 +101,16 @@ class Training:
         if self.dtype == "fp16":
             return 4 if self.args.get("accumulate_allreduce_grads_in_fp32") else 2
         return 2 if self.dtype == "bf16" and self.args.get("grad_reduce_in_bf16") else 4
+
+    @cached_property
+    def optimizer_bytes(self) -> float:
+        """For each parameter that a rank updates: its fp32 copy, and Adam's two moments."""
+        master = 0 if self.dtype == "fp32" else 4
+        if not self.args.get("use_precision_aware_optimizer"):
+            return master + (4 if self.args.get("optimizer") == "sgd" else 8)
+        moments = (str(self.args.get(f"{name}_dtype")) for name in ("exp_avg", "exp_avg_sq"))
+        master = 2 if self.dtype == "bf16" else master  # only the bits that bf16 lacks
+        return master + sum(_DTYPE_BYTES.get(dtype, 4) for dtype in moments)
 
     def architecture(self, tp: int) -> Architecture:
         vocab = padded_vocab(self.model, self.args, tp, shares_start=self.shares_start)

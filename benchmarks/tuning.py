@@ -1,0 +1,112 @@
+"""The search, replayed on the Ultra-Scale Playbook's groups of 10 or more layouts.
+
+Each half of the groups is scored with doubts that were calibrated on the other half.
+With --calibrate it prints the doubts for all groups, which are the built-in ones.
+"""
+
+import math
+import random
+import statistics
+import sys
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import published
+from megasweep.tuning.doubts import Doubts
+from megasweep.tuning.replay import Group, groups_of, replay
+from megasweep.tuning.search import MARGIN
+
+# Where every calibration starts: guesses that were made before any replay.
+GUESSES = Doubts(0.1, 0.4, 0.8, 0.3, 0.08, 0.04, 0.08, 0.03, 0.3, 0.08, 0.3, 2, 0.05, 2, 0.3, 0.05)
+GENERATIONS, TRIALS, KEPT = 10, 24, 6
+
+
+class Score(NamedTuple):
+    until_near_best: float  # launches; infinite if the search stopped first
+    launches: int
+
+
+def score(group: Group, doubts: Doubts) -> Score:
+    tried, near = replay(group, doubts).tried, (group.best_seconds or 0) * (1 + MARGIN)
+    times = (group.measured[row].seconds or math.inf for row in tried)
+    return Score(next((n for n, time in enumerate(times, 1) if time <= near), math.inf), len(tried))
+
+
+def cost(groups: list[Group], doubts: Doubts) -> float:
+    """In launches. Missing the best counts as 30, and straying from a guess costs a little."""
+    scores = [score(group, doubts) for group in groups]
+    each = (
+        min(s.until_near_best, 30) + 0.25 * s.launches + max(s.launches - 12, 0) / 2 for s in scores
+    )
+    return statistics.mean(each) + 0.05 * float(np.square(np.log(doubts) - np.log(GUESSES)).sum())
+
+
+def thinned(group: Group, dice: random.Random) -> Group:
+    """Another grid for the same job, so that calibration cannot rest on single rows."""
+    kept = [row for row in group.candidates if dice.random() < 0.75]
+    parts = {
+        name: {row: getattr(group, name)[row] for row in kept}
+        for name in ("measured", "candidates")
+    }
+    return replace(group, **parts)
+
+
+def calibrated(groups: list[Group]) -> Doubts:
+    """The cross-entropy method, on the logarithms."""
+    dice, normal = random.Random(0), np.random.default_rng(0)
+    mean, spread = np.log(GUESSES), np.full(len(GUESSES), 0.7)
+    for _ in range(GENERATIONS):
+        sample = [*groups, *(thinned(group, dice) for group in groups)]
+        trials = normal.normal(mean, spread, (TRIALS, len(mean)))
+        best = sorted(trials, key=lambda logs: cost(sample, Doubts(*np.exp(logs))))[:KEPT]
+        mean = 0.3 * mean + 0.7 * np.mean(best, axis=0)
+        spread = 0.7 * spread + 0.3 * np.std(best, axis=0)
+    return Doubts(*(float(f"{value:.2g}") for value in np.exp(mean)))
+
+
+def report(title: str, scores: list[Score]) -> bool:
+    until = sorted(s.until_near_best for s in scores)
+    median, ninetieth = statistics.median(until), until[math.ceil(0.9 * len(until)) - 1]
+    found = statistics.mean(s.until_near_best < math.inf for s in scores)
+    launches = statistics.median(s.launches for s in scores)
+    print(f"{title}, {len(scores)} groups: {until}")
+    print(
+        f"  launches until within 3% of the best: median {median} (target 4), 90% {ninetieth} (12)"
+    )
+    print(
+        f"  chosen within 3%: {found:.0%} (target 80%), after a median of {launches} launches (12)"
+    )
+    return median <= 4 and ninetieth <= 12 and found >= 0.8 and launches <= 12
+
+
+def large_groups(table: str) -> list[Group]:
+    groups = groups_of(published.rows(table))
+    return [group for group in groups if len(group.measured) >= 10 and group.best_seconds]
+
+
+def main() -> int:
+    if not published.folder():
+        print(f"skipped: {published.VARIABLE} does not name the published measurements")
+        return 0
+    groups = sorted(large_groups("nanotron_ultrascale"), key=lambda group: group.name)
+    if "--calibrate" in sys.argv:
+        print(calibrated(groups))
+        return 0
+    halves = groups[::2], groups[1::2]
+    held_out = [
+        score(group, doubts)
+        for scored, other in (halves, halves[::-1])
+        for doubts in [calibrated(other)]
+        for group in scored
+    ]
+    report("nanotron, held out", held_out)
+    report("nanotron, with the built-in doubts", [score(group, Doubts()) for group in groups])
+    others = [g for name in ("vtrain_single", "vtrain_multi") for g in large_groups(name)]
+    report("vTrain, which no doubt was calibrated on", [score(g, Doubts()) for g in others])
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,139 @@
+"""`megasweep fit`."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+import yaml
+
+from megasweep.analysis.formats import count
+from megasweep.analysis.frames import load
+from megasweep.commands.arguments import add_hardware_overrides
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import BUILT_IN, user_path, write_atomically
+from megasweep.sweeps.folder import SweepFolder
+from megasweep.sweeps.measured.errors import errors_of
+from megasweep.sweeps.measured.fitting import fitted, held_out_predictions
+from megasweep.sweeps.measured.gpus import Gpus
+from megasweep.sweeps.measured.samples import Measurement, Sample, predictions, rows_of
+from megasweep.sweeps.measured.table import read_table
+from megasweep.sweeps.prediction.predictor import Prediction
+from megasweep.sweeps.prediction.training import Training
+from megasweep.sweeps.settings import Hardware
+from megasweep.terminal import say
+
+_MIB_PER_GIB = 1024
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megasweep fit",
+        description="Write a hardware file whose constants fit your own finished sweeps or tables.",
+    )
+    parser.add_argument("first", metavar="PATH", help="sweep folders, or tables as for `predict`")
+    add_hardware_overrides(parser)
+    parser.add_argument("-o", "--output", metavar="CONF/hardware/NAME.yaml", required=True)
+    parser.add_argument("--force", action="store_true", help="replace that file if it exists")
+    args = parser.parse_intermixed_args(arguments)
+    words = [args.first, *args.overrides]
+    overrides = [word for word in words if "=" in word and not user_path(word).exists()]
+    gpus, out = Gpus(overrides, args.config_dir), _output(args.output, args.force)
+    samples = [
+        s for word in words if word not in overrides for s in _samples(user_path(word), gpus)
+    ]
+    gpu = _one_gpu(samples)
+    constants = fitted(gpu, samples)
+    if not constants:
+        raise UsageError(
+            f"Nothing can be fitted: the runs have no peak memory, and {gpu.name} lacks "
+            "memory_gb_s, node_link_gb_s, network_gb_s or peak_tflops. Give each as hardware.KEY=N."
+        )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(out, _file_text(dataclasses.replace(gpu, **constants), len(samples)))  # type: ignore[arg-type]
+    _report(gpu, constants, samples)
+    is_option = out.parent.name == "hardware"
+    use = f"--config-dir {out.parent.parent} hardware={out.stem}"
+    say(f"\nWrote {out}. " + (f"Use it with: {use}" if is_option else "Move it to CONF/hardware/."))
+    return 0
+
+
+def _output(text: str, may_replace: bool) -> Path:
+    out = user_path(text)
+    if out.suffix != ".yaml":
+        raise UsageError(f"{out.name} should end in .yaml, as in conf/hardware/my_cluster.yaml.")
+    if (BUILT_IN / "hardware" / out.name).exists():
+        raise UsageError(f"{out.stem} is a built-in name. Choose another, such as my_{out.name}.")
+    if out.exists() and not may_replace:
+        raise UsageError(f"{out} exists. Add --force to replace it.")
+    return out
+
+
+def _samples(path: Path, gpus: Gpus) -> list[Sample]:
+    if path.is_dir():
+        found = list(_of_sweep(SweepFolder(path), gpus))
+    else:
+        found = [row.sample for row in rows_of(read_table(path), gpus) if row.sample]
+    usable = (sample for sample in found if not sample.training.not_modelled)
+    return [sample for sample in usable if sample.measured.status in ("ok", "oom")]
+
+
+def _of_sweep(folder: SweepFolder, gpus: Gpus) -> Iterator[Sample]:
+    runs = folder.read().runs
+    results = load(folder.root).runs.set_index("run_id").to_dict("index")
+    for run in runs:
+        row = results[run.id]
+        if run.device == "cpu" or row["status"] not in ("completed", "oom"):
+            continue
+        measured = Measurement(status="oom")
+        if row["status"] == "completed":
+            is_early = pd.isna(row["peak_memory_is_early"]) or row["peak_memory_is_early"]
+            measured = Measurement(
+                status="ok",
+                seconds=_known(row["step_ms_median"] / 1000),
+                allocated_gib=None if is_early else _known(row["peak_memory_mb"] / _MIB_PER_GIB),
+            )
+        gpu = gpus.named(run.hardware)
+        yield Sample(training=Training.of_run(run), layout=run.layout, gpu=gpu, measured=measured)
+
+
+def _known(value: float) -> float | None:
+    return float(value) if 0 < value < math.inf else None
+
+
+def _one_gpu(samples: list[Sample]) -> Hardware:
+    gpus = list(dict.fromkeys(sample.gpu for sample in samples))
+    if not gpus:
+        raise UsageError(
+            "There is no GPU run that completed or ran out of memory, so there is nothing to fit. "
+            "Runs on a CPU say nothing about a GPU."
+        )
+    if any(gpu.is_cpu for gpu in gpus):
+        raise UsageError("The rows' GPU is not known. Start from the nearest with hardware=NAME.")
+    if len(gpus) > 1:
+        names = ", ".join(f"{gpu.name} of {gpu.memory_gb or 0:g} GB" for gpu in gpus)
+        raise UsageError(f"The runs are on several kinds of GPU ({names}). Fit one at a time.")
+    return gpus[0]
+
+
+def _file_text(gpu: Hardware, runs: int) -> str:
+    values = {k: v for k, v in dataclasses.asdict(gpu).items() if k != "name" and v is not None}
+    return (
+        f"# Fitted by megasweep to {count(runs, 'run')}.\n{yaml.safe_dump(values, sort_keys=False)}"
+    )
+
+
+def _report(gpu: Hardware, constants: dict[str, float], samples: list[Sample]) -> None:
+    say(f"From {count(len(samples), 'run')} on {gpu.name}:")
+    for name, value in constants.items():
+        say(f"  {name}: {getattr(gpu, name):g} -> {value:g}")
+    measured = [sample.measured for sample in samples]
+    stages: dict[str, Sequence[Prediction | None]] = {"Before": predictions(samples)}
+    if len(samples) > 1:
+        stages["After, each run predicted from a fit to the others"] = held_out_predictions(
+            gpu, samples
+        )
+    for title, predicted in stages.items():
+        say("\n  ".join([f"\n{title}:", *errors_of(measured, predicted).lines()]))

@@ -1,0 +1,77 @@
+"""`megasweep predict`."""
+
+import argparse
+import sys
+from collections import Counter
+
+from megasweep.analysis.formats import count
+from megasweep.commands.arguments import add_hardware_overrides
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import user_path, write_atomically
+from megasweep.sweeps.measured.errors import errors_of
+from megasweep.sweeps.measured.gpus import Gpus
+from megasweep.sweeps.measured.rows import REQUIRED
+from megasweep.sweeps.measured.samples import Row, predictions, rows_of
+from megasweep.sweeps.measured.table import as_csv, read_table, with_decimal_points
+from megasweep.sweeps.prediction.predictor import Prediction
+from megasweep.terminal import say, warn
+
+_ADDED = ("pred_step_time_s", "pred_peak_mem_gb", "pred_fits", "pred_reason")
+_REASONS_SHOWN = 3
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megasweep predict",
+        description="Add the predicted step time and peak memory to each row of a table of "
+        "layouts, and print the errors where it has measurements. For a sweep, use `plan`.",
+    )
+    parser.add_argument("table", metavar="TABLE.csv")
+    add_hardware_overrides(parser)
+    parser.add_argument("-o", "--output", metavar="OUT.csv", help="by default, standard output")
+    args = parser.parse_intermixed_args(arguments)
+    path = user_path(args.table)
+    if "=" in args.table and not path.exists():
+        raise UsageError(
+            "predict takes a table first. `megasweep plan KEY=VALUE` predicts a sweep."
+        )
+    table = read_table(path)
+    if missing := [title for title in REQUIRED if title not in table.titles]:
+        raise UsageError(f"{path} has no column {', '.join(missing)}. Add what is missing.")
+    rows = rows_of(table, Gpus(args.overrides, args.config_dir))
+    predicted = predictions([row.sample for row in rows])
+    records = (
+        record | _added(row, prediction)
+        for record, row, prediction in zip(
+            with_decimal_points(table).records(), rows, predicted, strict=True
+        )
+    )
+    text = as_csv([*(title for title in table.titles if title not in _ADDED), *_ADDED], records)
+    if args.output:
+        write_atomically(user_path(args.output), text)
+    else:
+        sys.stdout.write(text)
+    tell = say if args.output else warn
+    for line in (*_summary(rows), *errors_of([row.measured for row in rows], predicted).lines()):
+        tell(line)
+    return 0
+
+
+def _added(row: Row, prediction: Prediction | None) -> dict[str, str]:
+    cells = ["", "", ""]
+    if prediction:
+        seconds = f"{prediction.time.total:.5g}" if prediction.time else ""
+        cells = [seconds, f"{prediction.peak_gib:.5g}", prediction.fits or ""]
+    return dict(zip(_ADDED, [*cells, row.reason or ""], strict=True))
+
+
+def _summary(rows: list[Row]) -> list[str]:
+    whole = sum(row.reason is None for row in rows)
+    partial = sum(bool(row.sample and row.reason) for row in rows)
+    line = f"Predicted {whole:,} of {count(len(rows), 'row')}"
+    reasons = Counter(row.reason for row in rows if row.reason).most_common()
+    return [
+        line + f", and only the memory of {partial:,} more" * bool(partial) + ".",
+        *(f"  {count(n, 'row')}: {reason}" for reason, n in reasons[:_REASONS_SHOWN]),
+        *["  pred_reason has the other reasons."] * (len(reasons) > _REASONS_SHOWN),
+    ]

@@ -1,0 +1,187 @@
+"""`predict`, `fit` and `tune --replay`."""
+
+import csv
+import io
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+from megasweep.cli import main
+from megasweep.sweeps.measured.gpus import composed_hardware
+from megasweep.sweeps.plan import plan
+from megasweep.sweeps.prediction.predictor import Predictor
+from megasweep.sweeps.prediction.training import Training
+from tests.analysis.sweeps import sweep
+from tests.helpers import ROOT
+
+EXAMPLE = (ROOT / "examples/layouts.csv").read_text()
+JOB = ["model=llama3_8b", "gpus=16", "train.global_batch_size=128", "parallel.sp=auto"]
+ADDED = ("pred_step_time_s", "pred_peak_mem_gb", "pred_fits", "pred_reason")
+
+
+def rows_in(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def as_text(rows):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue()
+
+
+def predicted(content, *arguments):
+    Path("in.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    assert main(["predict", "in.csv", "-o", "out.csv", *arguments]) == 0
+    return rows_in(Path("out.csv").read_text())
+
+
+def test_a_row_gets_the_prediction_that_plan_gives():
+    runs = plan(
+        [*JOB, "hardware=h100", "train.micro_batch_size=1", "parallel.distributed_optimizer=true"]
+    ).runs
+    by_layout = {(run.tp, run.pp, run.sp): run for run in runs}
+    rows = predicted(EXAMPLE)
+    assert {row["pred_fits"] for row in rows} == {"yes", "borderline", "no"}
+    for row in (row for row in rows if row["micro_batch"] == "1"):
+        run = by_layout[int(row["tp"]), int(row["pp"]), row["tp"] != "1"]
+        assert float(row["pred_step_time_s"]) == pytest.approx(run.pred_step_time_s, rel=1e-4)
+        assert float(row["pred_peak_mem_gb"]) == pytest.approx(run.pred_peak_mem_gb, rel=1e-4)
+
+
+MEASURED = as_text(
+    [row | {"step_time_s": "12.125", "peak_mem_gb": "40.5"} for row in rows_in(EXAMPLE)]
+)
+TITLES, BODY = MEASURED.split("\r\n", 1)
+EUROPEAN = MEASURED.replace(",", ";").replace(".", ",")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        EUROPEAN,
+        "\ufeffsep=;\r\n" + EUROPEAN.replace("128256", "128.256"),
+        f"{TITLES.upper().replace('_', ' ')}\n\n,,,,\n{BODY}\n{TITLES}\n",
+        MEASURED.replace(",", "\t").encode("utf-16"),
+        "My layouts\n" + MEASURED.replace("128256", '"128,256"').replace("\r\n", ",,\r"),
+    ],
+    ids=["semicolons", "bom", "blank rows", "utf-16", "caption"],
+)
+def test_a_spreadsheets_table_gives_the_same_result(saved, capsys):
+    expected, said = predicted(MEASURED), capsys.readouterr().out
+    assert "Step time: median error" in said
+    assert predicted(saved) == expected
+    assert capsys.readouterr().out == said
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"layers": ""}, "it has no layers"),
+        ({"tp": "two"}, "tp is 'two', which is not a usable number"),
+        ({"tp": "0"}, "tp is 0, which is not a positive whole number"),
+        ({"tp": "3"}, "dp=? x tp=3 x pp=1 x cp=1 is not world_size=16"),
+        ({"world_size": "1e99"}, "not a usable number"),
+        ({"global_batch": "100"}, "global_batch=100 is not divisible by micro_batch x dp"),
+        ({"precision": "int4"}, "precision is 'int4', not bf16"),
+        ({"experts": "128"}, "the width of its 128 experts is not given; add moe_ffn_hidden"),
+        ({"ep": "2"}, "no experts are not divisible by ep=2"),
+    ],
+)
+def test_a_row_that_cannot_be_modelled_says_why(change, reason):
+    good = rows_in(EXAMPLE)[0]
+    bad, after = predicted(as_text([good | change, good]))
+    assert [bad[title] for title in ADDED[:3]] == ["", "", ""]
+    assert reason in bad["pred_reason"]
+    assert after["pred_step_time_s"]
+
+
+def test_an_unknown_gpu_has_a_memory_and_no_time():
+    text = as_text([rows_in(EXAMPLE)[0] | {"gpu": "MI300X", "gpu_mem_gb": "192"}])
+    (row,) = predicted(text)
+    assert (row["pred_step_time_s"], row["pred_fits"]) == ("", "yes")
+    assert predicted(text, "hardware=b200")[0]["pred_step_time_s"]
+
+
+def test_text_stays_text_and_old_predictions_are_replaced():
+    once = predicted(as_text([rows_in(EXAMPLE)[0] | {"model": "=1+1", "note": "-1.5"}]))
+    assert (once[0]["model"], once[0]["note"]) == ("'=1+1", "-1.5")
+    assert predicted(as_text([once[0] | {"pred_fits": "stale"}])) == once
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no row of titles"),
+        ("PK\x03\x04", "Save it as CSV"),
+        ("tp,pp,tp\n", "two columns called tp"),
+        ("tp,pp\n1,2\n", "has no column layers, hidden, heads, seq_len"),
+        (EXAMPLE + "1," * 40 + "1\n", "has 41 cells"),
+    ],
+)
+def test_a_bad_table_is_explained(content, message, capsys):
+    Path("in.csv").write_text(content)
+    assert main(["predict", "in.csv", "-o", "out.csv"]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("out.csv").exists()
+
+
+def test_a_fitted_file_recovers_a_slower_cluster(tmp_path, capsys):
+    truth = replace(
+        composed_hardware(["hardware=h100"]), matmul_efficiency=0.45, network_efficiency=0.1
+    )
+
+    def seconds(run):
+        return Predictor(Training.of_run(run), truth).step_time(run.layout).total
+
+    sweep(tmp_path / "done", *JOB, ms=lambda run, step: 1000 * seconds(run))
+    assert main(["fit", "done", "-o", "conf/hardware/ours.yaml"]) == 0
+    assert "--config-dir" in capsys.readouterr().out
+    assert yaml.safe_load(Path("conf/hardware/ours.yaml").read_text())["network_efficiency"] < 0.15
+    larger = plan([*JOB, "gpus=32", "hardware=ours"], config_dir="conf").runs
+    assert [run.pred_step_time_s for run in larger] == pytest.approx(
+        list(map(seconds, larger)), rel=0.05
+    )
+    assert main(["fit", "done", "-o", "conf/hardware/ours.yaml"]) == 2
+
+
+def test_a_fitted_file_learns_what_overflows():
+    rows = predicted(EXAMPLE)
+    for row in rows:
+        peak = float(row["pred_peak_mem_gb"])
+        row |= {"status": "ok" if peak < 45 else "oom"}
+    Path("seen.csv").write_text(as_text(rows))
+    assert main(["fit", "seen.csv", "-o", "conf/hardware/ours.yaml"]) == 0
+    again = predicted(as_text(rows), "--config-dir", "conf", "hardware=ours")
+    assert [row["pred_fits"] == "no" for row in again] == [r["status"] == "oom" for r in rows]
+
+
+def test_cpu_runs_fit_nothing(tmp_path, capsys):
+    sweep(tmp_path / "done", "hardware=cpu")
+    assert main(["fit", "done", "-o", "ours.yaml"]) == 2
+    assert "say nothing about a GPU" in capsys.readouterr().err
+
+
+def test_a_replay_sees_only_the_rows_that_it_launches(capsys):
+    def replayed(rows):
+        Path("table.csv").write_text(as_text(rows))
+        capsys.readouterr()
+        assert main(["tune", "--replay", "table.csv", "--json"]) == 0
+        (group,) = json.loads(capsys.readouterr().out)["groups"]
+        return group
+
+    rows = [
+        row | {"group": "g", "status": "oom"}
+        if row["pred_fits"] == "no"
+        else row | {"group": "g", "status": "ok", "step_time_s": row["pred_step_time_s"]}
+        for row in predicted(EXAMPLE)
+    ]
+    first = replayed(rows)
+    assert first["chosen"] == min(first["tried"], key=lambda n: float(rows[n]["step_time_s"]))
+    assert 1 <= len(first["tried"]) < len(rows) / 2
+    lure = {"status": "ok", "step_time_s": "0.001"}
+    assert replayed([r if n in first["tried"] else r | lure for n, r in enumerate(rows)]) == first

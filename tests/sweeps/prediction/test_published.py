@@ -1,0 +1,34 @@
+"""The built-in constants against published measurements. benchmarks/ scores them held out."""
+
+import pytest
+
+from benchmarks import published
+from benchmarks.prediction import errors
+from benchmarks.tuning import large_groups, score
+from megasweep.tuning.doubts import Doubts
+
+pytestmark = pytest.mark.skipif(not published.folder(), reason=f"set {published.VARIABLE}")
+
+
+def test_peak_memory_of_megatron():
+    found = errors(published.samples("simumax_b200")).memory
+    assert found.count == 16
+    assert found.median < 0.03
+    assert found.worst < 0.08
+
+
+@pytest.mark.parametrize(("table", "most"), [("vtrain_single", 0.08), ("vtrain_multi", 0.14)])
+def test_step_time(table, most):
+    assert errors(published.samples(table)).time.mean < most
+
+
+def test_nothing_that_ran_is_ruled_out():
+    found = errors(published.samples("nanotron_ultrascale"))
+    assert (found.ran, found.ran_but_ruled_out) == (1146, 0)
+    assert found.overflows_foreseen > 0.84 * found.overflowed
+
+
+def test_the_search_finds_the_best_layout():
+    scores = [score(group, Doubts()) for group in large_groups("nanotron_ultrascale")]
+    assert sum(found.until_near_best <= found.launches for found in scores) >= 0.8 * len(scores)
+    assert sorted(found.launches for found in scores)[len(scores) // 2] <= 12
