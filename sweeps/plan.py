@@ -19,7 +19,7 @@ from megasweep.sweeps.environment import Environment, EnvironmentReader
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import Manifest, SweepFolder
-from megasweep.sweeps.grid import layouts
+from megasweep.sweeps.grid import Judged, layouts
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.naming import named
 from megasweep.sweeps.nearest import nearest
@@ -33,6 +33,7 @@ from megasweep.sweeps.trainer import find_trainer
 
 _REASONS_SHOWN = 6
 _TRIED_PER_POINT = 10  # rejected and filtered layouts take time too
+_Counted = tuple[Settings, list[Judged]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +91,7 @@ def plan_with(loader: ConfigLoaderImpl, config_name: str, lines: Sequence[str]) 
         files_read_once_a_plan.cache_clear()
     with config_errors(), _without_collecting():
         parts = grids(loader, config_name, lines)
-        _refuse_too_many(parts)
-        planner = _Planner()
+        planner = _Planner(counted=_refuse_too_many(parts))
         for grid in parts:
             for point in grid.points():
                 planner.add(settings_of(point))
@@ -119,7 +119,8 @@ def plan_settings(points: Iterable[Settings]) -> Plan:
     return planner.finish()
 
 
-def _refuse_too_many(parts: list[Grid]) -> None:
+def _refuse_too_many(parts: list[Grid]) -> _Counted:
+    """Returns the last point that it expanded, which is often the only one."""
     limit = max(grid.limit for grid in parts)
     error = UsageError(
         f"The sweep has more than {limit:,} points. Narrow it, or raise the limit: max_points=N."
@@ -131,16 +132,19 @@ def _refuse_too_many(parts: list[Grid]) -> None:
         points, weight = grid.sample(rules.decides_layouts)
         for settings in map(settings_of, points):
             count -= weight  # a point counts once, or once for each of its runs
-            runs = 0
-            for tried, (layout, reasons) in enumerate(layouts(settings)):
+            runs, judged = 0, []
+            for layout, reasons in layouts(settings):
+                judged.append((layout, reasons))
                 runs += settings.repeats * (not reasons and filters.passes(settings, layout))
-                if count + runs * weight > limit or tried > limit * _TRIED_PER_POINT:
+                if count + runs * weight > limit or len(judged) > limit * _TRIED_PER_POINT:
                     raise error
             count += max(runs, 1) * weight
+    return settings, judged
 
 
 class _Planner:
-    def __init__(self) -> None:
+    def __init__(self, counted: _Counted | None = None) -> None:
+        self._counted = counted
         self._environments = EnvironmentReader()
         self._predictions = Predictions()
         self._first: Settings | None = None
@@ -180,7 +184,10 @@ class _Planner:
 
     def _valid_layouts(self, settings: Settings) -> Iterator[Layout]:
         common = tuple(rules.setting_reasons(settings))
-        for layout, reasons in layouts(settings, is_hopeless=bool(common)):
+        judged: Iterable[Judged] = layouts(settings, is_hopeless=bool(common))
+        if self._counted and not common and self._counted[0] == settings:
+            judged = self._counted[1]
+        for layout, reasons in judged:
             if layout.dp is not None and not filters.passes(settings, layout):
                 self._filtered += not (reasons or common)
             elif reasons or common:

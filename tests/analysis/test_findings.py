@@ -42,7 +42,7 @@ def test_different_work_is_never_ranked_together(tmp_path):
 
 
 def test_flags_that_change_the_model_or_its_training_are_kept_apart(tmp_path):
-    flags = ["num_experts=2,4", "optimizer=adam,sgd", "use_distributed_optimizer=true,false"]
+    flags = ["num_experts=2,4", "optimizer=adam,sgd", "overlap_grad_reduce=true,false"]
     contests = examine(sweep(tmp_path, *(f"+megatron.args.{flag}" for flag in flags))).contests
     assert [(len(c.standings), len(references(c.group))) for c in contests] == [(4, 2), (4, 2)]
 

@@ -99,8 +99,8 @@ def test_a_run_that_logs_other_arguments_than_planned_is_flagged(tmp_path):
     run = sweep(tmp_path, *overrides, "model.seq_length=32", header=lambda _: logged).runs.iloc[0]
     assert run["differs_from_plan"].split("; ") == [
         "seq_length is 16, not 32",
-        "sequence_parallel is False, not True",
         "fp8 is e4m3, not hybrid",
+        "sequence_parallel is False, not True",
     ]
     tokens = run["settings"]["train.global_batch_size"] * 16
     assert run["tokens_per_s_per_gpu"] == pytest.approx(tokens / 0.101 / 2)
