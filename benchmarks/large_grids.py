@@ -1,4 +1,4 @@
-"""Planning every layout of a large job, against planning one. Target: at most 6 times as long."""
+"""Planning every layout of a large job, against planning one. Target: at most 4.5 times."""
 
 import json
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.timing import MEGASWEEP, timed
 
-TARGET = 6  # about 3 s, where a plan of one run takes half a second
+TARGET = 4.5  # about 3 s, where a plan of one run takes 0.7 s
 JOBS = (
     "model=llama3_70b gpus=1024 train.global_batch_size=2048",
     "model=qwen3_30b_a3b gpus=256 train.global_batch_size=1024",

@@ -18,9 +18,9 @@ from megasweep.tuning.doubts import Doubts
 from megasweep.tuning.replay import Group, groups_of, replay
 from megasweep.tuning.search import MARGIN
 
-# Where every calibration starts: guesses that were made before any replay.
-GUESSES = Doubts(0.1, 0.4, 0.8, 0.3, 0.08, 0.04, 0.08, 0.03, 0.3, 0.08, 0.3, 2, 0.05, 2, 0.3, 0.05)
-GENERATIONS, TRIALS, KEPT = 10, 24, 6
+# Where every calibration starts.
+GUESSES = Doubts(0.1, 0.4, 0.8, 0.3, 0.08, 0.04, 0.08, 0.03, 0.3, 0.08, 0.3, 2, 0.05, 2, 0.3)
+SEEDS, GENERATIONS, TRIALS, KEPT = 4, 5, 16, 4
 
 
 class Score(NamedTuple):
@@ -37,10 +37,8 @@ def score(group: Group, doubts: Doubts) -> Score:
 def cost(groups: list[Group], doubts: Doubts) -> float:
     """In launches. Missing the best counts as 30, and straying from a guess costs a little."""
     scores = [score(group, doubts) for group in groups]
-    each = (
-        min(s.until_near_best, 30) + 0.25 * s.launches + max(s.launches - 12, 0) / 2 for s in scores
-    )
-    return statistics.mean(each) + 0.05 * float(np.square(np.log(doubts) - np.log(GUESSES)).sum())
+    each = (min(s.until_near_best, 30) + max(s.launches - 12, 0) / 4 for s in scores)
+    return statistics.mean(each) + 0.15 * float(np.square(np.log(doubts) - np.log(GUESSES)).sum())
 
 
 def thinned(group: Group, dice: random.Random) -> Group:
@@ -54,8 +52,14 @@ def thinned(group: Group, dice: random.Random) -> Group:
 
 
 def calibrated(groups: list[Group]) -> Doubts:
+    """The mean of several searches, since one would follow the luck of a few rows."""
+    logs = np.mean([searched(groups, seed) for seed in range(SEEDS)], axis=0)
+    return Doubts(*(float(f"{value:.2g}") for value in np.exp(logs)))
+
+
+def searched(groups: list[Group], seed: int) -> np.ndarray:
     """The cross-entropy method, on the logarithms."""
-    dice, normal = random.Random(0), np.random.default_rng(0)
+    dice, normal = random.Random(seed), np.random.default_rng(seed)
     mean, spread = np.log(GUESSES), np.full(len(GUESSES), 0.7)
     for _ in range(GENERATIONS):
         sample = [*groups, *(thinned(group, dice) for group in groups)]
@@ -63,7 +67,7 @@ def calibrated(groups: list[Group]) -> Doubts:
         best = sorted(trials, key=lambda logs: cost(sample, Doubts(*np.exp(logs))))[:KEPT]
         mean = 0.3 * mean + 0.7 * np.mean(best, axis=0)
         spread = 0.7 * spread + 0.3 * np.std(best, axis=0)
-    return Doubts(*(float(f"{value:.2g}") for value in np.exp(mean)))
+    return mean
 
 
 def report(title: str, scores: list[Score]) -> bool:

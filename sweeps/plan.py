@@ -95,8 +95,9 @@ def plan_with(loader: ConfigLoaderImpl, config_name: str, lines: Sequence[str]) 
         for grid in parts:
             for point in grid.points():
                 planner.add(settings_of(point))
+        finished = planner.finish()
     warnings = dict.fromkeys(text for grid in parts for text in grid.warnings())
-    return dataclasses.replace(planner.finish(), config_warnings=list(warnings))
+    return dataclasses.replace(finished, config_warnings=list(warnings))
 
 
 @contextmanager

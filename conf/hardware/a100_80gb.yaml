@@ -7,9 +7,9 @@ node_link_gb_s: 300
 network_gb_s: 25
 # Fitted to published runs; see docs/prediction.md.
 matmul_efficiency: 0.797
-memory_efficiency: 0.862
+memory_efficiency: 0.861
 node_link_efficiency: 0.85
 network_efficiency: 0.95
-node_link_latency_us: 26.4
-network_latency_us: 253
+node_link_latency_us: 26.6
+network_latency_us: 250
 launch_us: 45

@@ -6,12 +6,12 @@ memory_gb_s: 3350
 node_link_gb_s: 450
 network_gb_s: 50
 # Fitted to published runs; see docs/prediction.md.
-matmul_efficiency: 0.663
-attention_efficiency: 0.47
+matmul_efficiency: 0.655
+attention_efficiency: 0.472
 memory_efficiency: 0.778
-node_link_efficiency: 0.524
-network_efficiency: 0.856
-node_link_latency_us: 5.49
-network_latency_us: 30.5
+node_link_efficiency: 0.572
+network_efficiency: 0.85
+node_link_latency_us: 5.48
+network_latency_us: 30.6
 launch_us: 45.7
 fp8_speedup: 2

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import stdtr
 
 from megasweep.tuning.candidates import Candidate, candidate_of
 from megasweep.tuning.doubts import Doubts
@@ -14,6 +14,8 @@ from megasweep.tuning.speed_belief import Belief, Floats, SpeedModel
 __all__ = ["Candidate", "Search", "candidate_of"]
 
 MARGIN = 0.03  # a smaller gain is not worth a launch
+_STOP_BELOW = 0.04  # as a chance to gain more
+_TAILS = 5  # degrees of freedom: real clusters surprise more often than a normal curve
 _HOPELESS = 0.01  # as a chance to fit
 
 
@@ -51,7 +53,7 @@ class Search:
     def propose(self, count: int = 1, pending: Collection[int] = ()) -> list[int]:
         """Layouts that are running, or just chosen, are taken to come out as expected."""
         times, chosen = dict(self._times), list[int]()
-        if self.chance_of_better() < (self._doubts.stop_below if times else _HOPELESS):
+        if self.chance_of_better() < (_STOP_BELOW if times else _HOPELESS):
             return []
         while len(chosen) < count:
             if assumed := [i for i in (*pending, *chosen) if i not in times]:
@@ -59,7 +61,7 @@ class Search:
                 times |= {index: [math.exp(mean[index])] for index in assumed}
             chances = self._chances(times)
             index = int(np.argmax(chances if times else self._first_scores()))
-            if chances[index] < (_HOPELESS if assumed or not times else self._doubts.stop_below):
+            if chances[index] < (_HOPELESS if assumed or not times else _STOP_BELOW):
                 break
             chosen.append(index)
         return chosen
@@ -80,7 +82,7 @@ class Search:
         if times:
             mean, deviation = self._belief(times)
             target = min(np.log(own).mean() for own in times.values()) - math.log1p(MARGIN)
-            chances *= ndtr((target - mean) / deviation)
+            chances *= stdtr(_TAILS, (target - mean) / deviation)
             chances[list(times)] = 0
         return chances
 

@@ -10,7 +10,6 @@ from megasweep.sweeps.prediction.training import Training
 from megasweep.sweeps.sharding.gpt import LAYER_BLOCKS
 from megasweep.sweeps.sharding.parameters import Parameters
 
-_FP32 = 4
 _WORKSPACES = 80 * 2**20  # cuBLAS's, for torch and for TE
 
 
@@ -52,39 +51,55 @@ def held_by(stage: Stage, each: Mapping[str, Parameters]) -> Held:
     return Held(dense, expert, in_layers)
 
 
-def stage_memory(
+class Footprint(NamedTuple):
+    """Of a stage: all that does not depend on how many micro-batches are in flight."""
+
+    weights: float
+    each_micro_batch: float
+    at_the_output: float
+    scratch: float
+    embedding_gradient: float
+    logits: float
+    buffers: float
+
+
+def footprint_of(
     training: Training,
     at: Layout,
     stage: Stage,
     blocks: Mapping[str, Block],
     each: Mapping[str, Parameters],
-    held: Held,
-    activation_factor: float,
-) -> StageMemory:
-    saved, scratch = _activations(training, at, stage, blocks)
-    logits = blocks["output"].scratch if "output" in stage.blocks else 0
-    if "embedding" in stage.blocks:  # its gradient is dense, and comes once the rest is freed
-        freed = saved / max(in_flight(training, at, stage.rank) * at.vpp, 1)
-        scratch = max(scratch, each["embedding"].dense * training.value_bytes - freed)
-    parameters, stepped = held.dense + held.expert, held.stepped(at)
-    # The logits are freed before the layers' backward pass begins, so only one of them counts.
-    activations = activation_factor * (saved + scratch * (scratch > logits))
-    logits *= scratch <= logits
-    # 16-bit gradients are widened for the update, by when the activations are gone.
-    widened = stepped * _FP32 * (training.gradient_bytes < _FP32)
-    if widened > activations + logits and not training.args.get("use_precision_aware_optimizer"):
-        activations = logits = 0
-    else:
-        widened = 0
-    return StageMemory(
-        stage=stage.rank,
-        weights=parameters * training.value_bytes + held.in_layers * _quantized_bytes(training),
-        gradients=parameters * training.gradient_bytes + widened,
-        optimizer=stepped * training.optimizer_bytes,
-        activations=activations,
-        logits=logits,
+) -> Footprint:
+    held, value = held_by(stage, each), training.value_bytes
+    saved, scratch = _layers(training, at, stage, blocks)
+    is_first, is_last = "embedding" in stage.blocks, "output" in stage.blocks
+    return Footprint(
+        weights=(held.dense + held.expert) * value + held.in_layers * _quantized_bytes(training),
+        each_micro_batch=saved + blocks["embedding"].saved * is_first,
+        at_the_output=blocks["output"].saved * is_last,
+        scratch=scratch,
+        embedding_gradient=each["embedding"].dense * value * is_first,
+        logits=blocks["output"].scratch * is_last,
         buffers=_buffers(training, at, stage, blocks, each),
     )
+
+
+def stage_memory(
+    training: Training, at: Layout, rank: int, held: Held, own: Footprint, activation_factor: float
+) -> StageMemory:
+    saved = own.each_micro_batch * in_flight(training, at, rank) + own.at_the_output
+    # The embedding's gradient comes last, once its chunk's activations are freed.
+    scratch = max(own.scratch, own.embedding_gradient - own.each_micro_batch / at.vpp)
+    # The logits are freed before the layers' backward pass begins, so only one of them counts.
+    activations, logits = (saved + scratch, 0.0) if scratch > own.logits else (saved, own.logits)
+    activations *= activation_factor
+    stepped = held.stepped(at)
+    gradients: float = (held.dense + held.expert) * training.gradient_bytes
+    # 16-bit gradients are widened for the update, by when the activations are gone.
+    if stepped * training.widened_bytes > activations + logits:
+        gradients, activations, logits = gradients + stepped * training.widened_bytes, 0, 0
+    optimizer = stepped * training.optimizer_bytes
+    return StageMemory(rank, own.weights, gradients, optimizer, activations, logits, own.buffers)
 
 
 def _quantized_bytes(training: Training) -> float:
@@ -95,10 +110,10 @@ def _quantized_bytes(training: Training) -> float:
     return 2 * training.operand_bytes - training.value_bytes * bool(replaces)
 
 
-def _activations(
+def _layers(
     training: Training, at: Layout, stage: Stage, blocks: Mapping[str, Block]
 ) -> tuple[float, float]:
-    """What is kept for the backward pass, and the most that one step of that pass adds."""
+    """What a micro-batch keeps for its backward pass, and the most that a step of that adds."""
     layers, saved, scratch = stage.blocks.get("attention", 0), 0.0, 0.0
     for kind in LAYER_BLOCKS:
         if count := stage.blocks.get(kind):
@@ -110,10 +125,7 @@ def _activations(
         scratch += together * saved / layers
         layer_input = blocks["output"].saved / 2
         saved = (1 - share) * saved + share * layers / together * layer_input
-    if "embedding" in stage.blocks:
-        saved += blocks["embedding"].saved
-    saved *= in_flight(training, at, stage.rank)
-    return saved + blocks["output"].saved * ("output" in stage.blocks), scratch
+    return saved, scratch
 
 
 def _buffers(

@@ -6,7 +6,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.prediction import step_time as timing
 from megasweep.sweeps.prediction.blocks import Block, blocks_for
-from megasweep.sweeps.prediction.memory import Held, StageMemory, held_by, stage_memory
+from megasweep.sweeps.prediction.memory import (
+    Footprint,
+    Held,
+    StageMemory,
+    footprint_of,
+    held_by,
+    stage_memory,
+)
 from megasweep.sweeps.prediction.network import Groups, groups_on
 from megasweep.sweeps.prediction.pipeline import Stage, all_stages, distinct_stages
 from megasweep.sweeps.prediction.step_time import Cost, StepTime
@@ -47,6 +54,16 @@ def verdict(peak_gib: float, gpu: Hardware, training: Training) -> Fits | None:
     return "yes" if peak_gib <= _SAFE_SHARE * capacity else "borderline"
 
 
+class _Loaded(NamedTuple):
+    """The distinct stages of a layout, with what a micro-batch costs each."""
+
+    stages: list[Stage]
+    held: list[Held]
+    footprints: list[Footprint]
+    costs: list[Cost]  # empty without the hardware's speeds
+    groups: Groups | None
+
+
 class Predictor:
     """Layouts have to be valid."""
 
@@ -55,31 +72,54 @@ class Predictor:
         self._known: dict[Hashable, Any] = {}
 
     def predict(self, at: Layout) -> Prediction:
-        blocks, each = self._blocks(at), self._parameters(at)
-        stages, gpu = self._stages(at), self.gpu
-        memory = max(
-            (
-                stage_memory(self.training, at, s, blocks, each, held, gpu.activation_factor)
-                for s, held in stages
-            ),
-            key=lambda memory: memory.total,
-        )
-        fits = verdict(memory.total / GIB, gpu, self.training)
-        return Prediction(memory, fits, self.step_time(at) if gpu.has_speeds else None)
+        loaded, factor = self._loaded(at), self.gpu.activation_factor
+        each = [
+            stage_memory(self.training, at, stage.rank, held, footprint, factor)
+            for stage, held, footprint in zip(*loaded[:3], strict=True)
+        ]
+        peak, memory = max((memory.total, memory) for memory in each)
+        fits = verdict(peak / GIB, self.gpu, self.training)
+        return Prediction(memory, fits, self._step_time(at, loaded) if loaded.costs else None)
 
     def memory_by_stage(self, at: Layout) -> list[StageMemory]:
-        blocks, each = self._blocks(at), self._parameters(at)
-        factor = self.gpu.activation_factor
+        training, blocks, each = self.training, self._blocks(at), self._parameters(at)
         return [
-            stage_memory(self.training, at, stage, blocks, each, held_by(stage, each), factor)
-            for stage in all_stages(self.training, at)
+            stage_memory(
+                *(training, at, stage.rank, held_by(stage, each)),
+                footprint_of(training, at, stage, blocks, each),
+                self.gpu.activation_factor,
+            )
+            for stage in all_stages(training, at)
         ]
 
     def step_time(self, at: Layout) -> StepTime:
-        groups = self._groups(at)
-        costs = self._costs(at, groups)
-        stages = [(s, held, timing.stage_cost(s, costs)) for s, held in self._stages(at)]
-        return timing.step_time(self.training, at, self.gpu, groups, stages)
+        """The hardware's speeds have to be known."""
+        return self._step_time(at, self._loaded(at))
+
+    def _step_time(self, at: Layout, loaded: _Loaded) -> StepTime:
+        assert loaded.groups
+        stages = list(zip(loaded.stages, loaded.held, loaded.costs, strict=True))
+        return timing.step_time(self.training, at, self.gpu, loaded.groups, stages)
+
+    def _loaded(self, at: Layout) -> _Loaded:
+        """Layouts that differ only in vpp mostly have the same stages, and then share this."""
+        training = self.training
+        stages, shape = self._stages(at)
+
+        def make() -> _Loaded:
+            blocks, each = self._blocks(at), self._parameters(at)
+            groups = self._groups(at) if self.gpu.has_speeds else None
+            costs = self._costs(at, groups) if groups else {}
+            return _Loaded(
+                stages=stages,
+                held=[held_by(stage, each) for stage in stages],
+                footprints=[footprint_of(training, at, stage, blocks, each) for stage in stages],
+                costs=[timing.stage_cost(stage, costs) for stage in stages if costs],
+                groups=groups,
+            )
+
+        chunks = at.vpp if training.args.get("recompute_method") == "block" else None
+        return self._once((shape, chunks, _block_key(at), at.gpus, at.tp_comm_overlap), make)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         found: T | None = self._known.get(key)
@@ -99,14 +139,14 @@ class Predictor:
             ),
         )
 
-    def _stages(self, at: Layout) -> list[tuple[Stage, Held]]:
-        split = ("stages", at.pp, at.vpp, at.first_stage_layers, at.last_stage_layers)
+    def _stages(self, at: Layout) -> tuple[list[Stage], str]:
+        def make() -> tuple[list[Stage], str]:
+            stages = distinct_stages(self.training, at)
+            return stages, repr(stages)
 
-        def make() -> list[tuple[Stage, Held]]:
-            stages = self._once(split, lambda: distinct_stages(self.training, at))
-            return [(stage, held_by(stage, self._parameters(at))) for stage in stages]
-
-        return self._once((split, at.tp, at.ep, at.etp), make)
+        return self._once(
+            ("stages", at.pp, at.vpp, at.first_stage_layers, at.last_stage_layers), make
+        )
 
     def _groups(self, at: Layout) -> Groups:
         training, gpu = self.training, self.gpu

@@ -103,6 +103,11 @@ class Training:
         return 2 if self.dtype == "bf16" and self.args.get("grad_reduce_in_bf16") else 4
 
     @cached_property
+    def widened_bytes(self) -> int:
+        """Of the fp32 copy of a gradient that the optimizer makes."""
+        return 4 * (self.gradient_bytes < 4 and not self.args.get("use_precision_aware_optimizer"))
+
+    @cached_property
     def optimizer_bytes(self) -> float:
         """For each parameter that a rank updates: its fp32 copy, and Adam's two moments."""
         master = 0 if self.dtype == "fp32" else 4
