@@ -18,6 +18,18 @@ settings.load_profile("seeded")
 LAYOUTS = ["model=gpt_tiny", "hardware=cpu", "dtype=fp32", "impl=local"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that launch jobs take turns and share their runs. The others run beside them."""
+    for item in items:
+        launches = (
+            item.get_closest_marker("training")
+            or "launchers" in item.path.parts
+            or {"layouts_sweep", "megatron_answer"}.intersection(item.fixturenames)
+        )
+        item.add_marker(pytest.mark.xdist_group("jobs" if launches else "others"))
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
