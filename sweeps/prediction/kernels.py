@@ -67,4 +67,5 @@ def with_launching(
     """The host runs ahead of the GPU, so the slower one counts, and both where they are near."""
     launches = kernels * (forward_passes + _BACKWARD_KERNELS) + collectives
     host = launches * gpu.launch_us * 1e-6
-    return float((device**_SHARPNESS + host**_SHARPNESS) ** (1 / _SHARPNESS))
+    slower, faster = (device, host) if device > host else (host, device)
+    return float(slower * (1 + (faster / slower) ** _SHARPNESS) ** (1 / _SHARPNESS))

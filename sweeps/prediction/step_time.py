@@ -106,7 +106,7 @@ def step_time(
         if seconds > longest:
             slowest, longest = cost, seconds
     hand_over = _hand_over(training, at, groups, longest)
-    # Interleaving shortens the filling, unless there is only one round of micro-batches to fill.
+    # Interleaving shortens the filling, since a stage hands on after one of its chunks.
     bubble = (all_stages - longest + (at.pp - 1) * hand_over) / at.vpp
     fullest = max((held for _, held, _ in stages), key=lambda held: held.dense + held.expert)
     return StepTime(

@@ -25,6 +25,7 @@ _NOT_MODELLED = (
     *("experimental_attention_variant", "moe_latent_size", "moe_expert_capacity_factor"),
     *("heterogeneous_layers_config_path", "heterogeneous_layers_config_encoded_json"),
     *("freeze_all_layers", "skip_train", "activation_func_fp8_input_store"),
+    "reuse_grad_buf_for_mxfp8_param_ag",
 )
 
 
@@ -100,7 +101,10 @@ class Training:
     def gradient_bytes(self) -> int:
         if self.dtype == "fp16":
             return 4 if self.args.get("accumulate_allreduce_grads_in_fp32") else 2
-        return 2 if self.dtype == "bf16" and self.args.get("grad_reduce_in_bf16") else 4
+        is_narrow = (
+            self.args.get("grad_reduce_in_bf16") or self.args.get("main_grads_dtype") == "bf16"
+        )
+        return 2 if self.dtype == "bf16" and is_narrow else 4
 
     @cached_property
     def widened_bytes(self) -> int:

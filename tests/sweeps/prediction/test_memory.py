@@ -107,3 +107,11 @@ def test_only_what_is_surely_too_large_does_not_fit():
     ]
     sharded = replace(WITH_DROPOUT, args={"use_megatron_fsdp": True})
     assert verdict(10 * capacity, H100, sharded) == "borderline"
+
+
+def test_bf16_main_gradients_halve_the_gradient_buffer():
+    def gradients(**args):
+        training = replace(WITH_DROPOUT, args={"use_precision_aware_optimizer": True, **args})
+        return Predictor(training, H100).predict(ONE_NODE).memory.gradients
+
+    assert gradients(main_grads_dtype="bf16") == gradients(main_grads_dtype="fp32") / 2
