@@ -18,12 +18,13 @@ from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.measured.errors import errors_of
 from megasweep.sweeps.measured.fitting import fitted, held_out_predictions
 from megasweep.sweeps.measured.gpus import Gpus
-from megasweep.sweeps.measured.samples import Measurement, Sample, predictions, rows_of
-from megasweep.sweeps.measured.table import read_table
-from megasweep.sweeps.prediction.predictor import Prediction
+from megasweep.sweeps.measured.omissions import left_out
+from megasweep.sweeps.measured.samples import Measurement, Sample, predictions, read_jobs, rows_of
+from megasweep.sweeps.prediction.predictor import Prediction, Predictor, capacity_gib
 from megasweep.sweeps.prediction.training import Training
+from megasweep.sweeps.records import Run
 from megasweep.sweeps.settings import Hardware
-from megasweep.terminal import say
+from megasweep.terminal import say, warn
 
 _MIB_PER_GIB = 1024
 
@@ -46,6 +47,10 @@ def main(arguments: list[str]) -> int:
     ]
     gpu = _one_gpu(samples)
     constants = fitted(gpu, samples)
+    if not constants and gpu.has_speeds:
+        raise UsageError(
+            "Nothing can be fitted: no run completed with a step time or a peak memory."
+        )
     if not constants:
         raise UsageError(
             f"Nothing can be fitted: the runs have no peak memory, and {gpu.name} lacks "
@@ -75,7 +80,12 @@ def _samples(path: Path, gpus: Gpus) -> list[Sample]:
     if path.is_dir():
         found = list(_of_sweep(SweepFolder(path), gpus))
     else:
-        found = [row.sample for row in rows_of(read_table(path), gpus) if row.sample]
+        rows = rows_of(read_jobs(path), gpus)
+        for line in left_out(rows):
+            warn(line)
+        found = [row.sample for row in rows if row.sample]
+    if flags := sorted({flag for sample in found for flag in sample.training.not_modelled}):
+        warn(f"Runs with {', '.join(flags)} are left out, since predictions ignore their effect.")
     usable = (sample for sample in found if not sample.training.not_modelled)
     return [sample for sample in usable if sample.measured.status in ("ok", "oom")]
 
@@ -83,10 +93,16 @@ def _samples(path: Path, gpus: Gpus) -> list[Sample]:
 def _of_sweep(folder: SweepFolder, gpus: Gpus) -> Iterator[Sample]:
     runs = folder.read().runs
     results = load(folder.root).runs.set_index("run_id").to_dict("index")
+    runs = [
+        r for r in runs if r.device != "cpu" and results[r.id]["status"] in ("completed", "oom")
+    ]
+    if not all(_was_planned_on(_hardware_of(run, gpus), run) for run in runs):
+        warn(
+            f"{folder.root} was planned with other hardware settings than the fit starts from. "
+            "If it had any hardware.KEY=VALUE, give that here too."
+        )
     for run in runs:
         row = results[run.id]
-        if run.device == "cpu" or row["status"] not in ("completed", "oom"):
-            continue
         measured = Measurement(status="oom")
         if row["status"] == "completed":
             is_early = pd.isna(row["peak_memory_is_early"]) or row["peak_memory_is_early"]
@@ -95,8 +111,27 @@ def _of_sweep(folder: SweepFolder, gpus: Gpus) -> Iterator[Sample]:
                 seconds=_known(row["step_ms_median"] / 1000),
                 allocated_gib=None if is_early else _known(row["peak_memory_mb"] / _MIB_PER_GIB),
             )
-        gpu = gpus.named(run.hardware)
+        gpu = _hardware_of(run, gpus)
         yield Sample(training=Training.of_run(run), layout=run.layout, gpu=gpu, measured=measured)
+
+
+def _hardware_of(run: Run, gpus: Gpus) -> Hardware:
+    """A folder keeps only its name."""
+    try:
+        return gpus.named(run.hardware)
+    except UsageError as error:
+        raise UsageError(
+            f"The runs were on hardware={run.hardware}. If that is a file of your own, add its "
+            f"--config-dir; or start from the nearest with hardware=NAME. {error}"
+        ) from None
+
+
+def _was_planned_on(gpu: Hardware, run: Run) -> bool:
+    if run.pred_peak_mem_gb is None:  # planned without predictions, so there is no telling
+        return True
+    time = Predictor(Training.of_run(run), gpu).predict(run.layout).time
+    is_as_fast = math.isclose(time.total if time else 0, run.pred_step_time_s or 0)
+    return is_as_fast and capacity_gib(gpu) == run.usable_memory_gb
 
 
 def _known(value: float) -> float | None:
@@ -115,7 +150,8 @@ def _one_gpu(samples: list[Sample]) -> Hardware:
     if len(gpus) > 1:
         names = ", ".join(f"{gpu.name} of {gpu.memory_gb or 0:g} GB" for gpu in gpus)
         raise UsageError(f"The runs are on several kinds of GPU ({names}). Fit one at a time.")
-    return gpus[0]
+    nodes = {sample.training.gpus_per_node for sample in samples}
+    return dataclasses.replace(gpus[0], gpus_per_node=nodes.pop()) if len(nodes) == 1 else gpus[0]
 
 
 def _file_text(gpu: Hardware, runs: int) -> str:

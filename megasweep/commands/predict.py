@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from collections import Counter
 
 from megasweep.analysis.formats import count
 from megasweep.commands.arguments import add_hardware_overrides
@@ -10,14 +9,13 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path, write_atomically
 from megasweep.sweeps.measured.errors import errors_of
 from megasweep.sweeps.measured.gpus import Gpus
-from megasweep.sweeps.measured.rows import REQUIRED
-from megasweep.sweeps.measured.samples import Row, predictions, rows_of
-from megasweep.sweeps.measured.table import as_csv, read_table, with_decimal_points
+from megasweep.sweeps.measured.omissions import commonest, unused_times
+from megasweep.sweeps.measured.samples import Row, predictions, read_jobs, rows_of
+from megasweep.sweeps.measured.table import as_csv, with_decimal_points
 from megasweep.sweeps.prediction.predictor import Prediction
 from megasweep.terminal import say, warn
 
 _ADDED = ("pred_step_time_s", "pred_peak_mem_gb", "pred_fits", "pred_reason")
-_REASONS_SHOWN = 3
 
 
 def main(arguments: list[str]) -> int:
@@ -35,9 +33,7 @@ def main(arguments: list[str]) -> int:
         raise UsageError(
             "predict takes a table first. `megasweep plan KEY=VALUE` predicts a sweep."
         )
-    table = read_table(path)
-    if missing := [title for title in REQUIRED if title not in table.titles]:
-        raise UsageError(f"{path} has no column {', '.join(missing)}. Add what is missing.")
+    table = read_jobs(path)
     rows = rows_of(table, Gpus(args.overrides, args.config_dir))
     predicted = predictions([row.sample for row in rows])
     records = (
@@ -50,7 +46,7 @@ def main(arguments: list[str]) -> int:
     if args.output:
         write_atomically(user_path(args.output), text)
     else:
-        sys.stdout.write(text)
+        sys.stdout.buffer.write(text.encode())  # UTF-8 like the file, whatever the locale
     tell = say if args.output else warn
     for line in (*_summary(rows), *errors_of([row.measured for row in rows], predicted).lines()):
         tell(line)
@@ -69,9 +65,8 @@ def _summary(rows: list[Row]) -> list[str]:
     whole = sum(row.reason is None for row in rows)
     partial = sum(bool(row.sample and row.reason) for row in rows)
     line = f"Predicted {whole:,} of {count(len(rows), 'row')}"
-    reasons = Counter(row.reason for row in rows if row.reason).most_common()
     return [
         line + f", and only the memory of {partial:,} more" * bool(partial) + ".",
-        *(f"  {count(n, 'row')}: {reason}" for reason, n in reasons[:_REASONS_SHOWN]),
-        *["  pred_reason has the other reasons."] * (len(reasons) > _REASONS_SHOWN),
+        *commonest(row.reason for row in rows),
+        *unused_times(rows),
     ]

@@ -78,11 +78,8 @@ class Policy:
 
     def _proposal(self, chosen: list[Key]) -> Key | None:
         pending = [key.option for key in (*self._under_way, *self._again, *chosen)]
-        options = self.search.propose(1, pending)
-        if not (options or pending or self._trials.by_key):  # one run may refute the prediction
-            shares = [candidate.memory_share or 0 for candidate in self._space.candidates]
-            options = [shares.index(min(shares))]
-        return Key(options[0], 0) if options else None
+        option = self.search.next_launch(pending)
+        return None if option is None else Key(option, 0)
 
     def _finals(self) -> Iterator[Key]:
         """Seed by seed, so that a budget which ends early leaves the sides alike."""

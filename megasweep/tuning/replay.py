@@ -9,9 +9,16 @@ from megasweep.analysis.formats import number
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.measured.gpus import Gpus
-from megasweep.sweeps.measured.samples import Measurement, Predictors, Row, Sample, rows_of
-from megasweep.sweeps.measured.table import read_table
-from megasweep.terminal import print_json, print_table, say
+from megasweep.sweeps.measured.omissions import left_out
+from megasweep.sweeps.measured.samples import (
+    Measurement,
+    Predictors,
+    Row,
+    Sample,
+    read_jobs,
+    rows_of,
+)
+from megasweep.terminal import print_json, print_table, say, warn
 from megasweep.tuning.doubts import Doubts
 from megasweep.tuning.search import Candidate, Search, candidate_of
 
@@ -62,8 +69,7 @@ def replay(group: Group, doubts: Doubts | None = None) -> Replayed:
         return Replayed([], None)
     numbers, tried = list(group.candidates), []
     search = Search(list(group.candidates.values()), doubts)
-    while proposed := search.propose():
-        (index,) = proposed
+    while (index := search.next_launch()) is not None:
         tried.append(numbers[index])
         measured = group.measured[numbers[index]]
         if measured.seconds:
@@ -76,9 +82,11 @@ def replay(group: Group, doubts: Doubts | None = None) -> Replayed:
 
 
 def main(table: str, overrides: list[str], config_dir: str | None, as_json: bool) -> int:
-    rows = rows_of(read_table(user_path(table)), Gpus(overrides, config_dir))
+    rows = rows_of(read_jobs(user_path(table)), Gpus(overrides, config_dir))
     if not any(row.measured.status for row in rows):
         raise UsageError(f"{table} has nothing to replay. Its rows need a status or a step_time_s.")
+    for line in left_out(rows):
+        warn(line)
     results = [(group, replay(group)) for group in groups_of(rows)]
     if as_json:
         print_json({"groups": [{"group": g.name, **found._asdict()} for g, found in results]})

@@ -24,6 +24,7 @@ class Search:
         self._doubts = doubts or Doubts()
         self._speed = SpeedModel(candidates, self._doubts)
         self._memory = MemoryModel(candidates, self._doubts)
+        self._smallest = int(np.argmin([c.memory_share or 0 for c in candidates]))
         self._times: dict[int, list[float]] = {}
         self._overflowed: set[int] = set()
         self._failed: set[int] = set()
@@ -49,6 +50,11 @@ class Search:
     def chance_of_better(self) -> float:
         """That the most promising untried layout fits, and beats the best by the margin."""
         return float(self._chances(self._times).max())
+
+    def next_launch(self, pending: Collection[int] = ()) -> int | None:
+        """Where nothing is predicted to fit, the smallest gets one run to refute that."""
+        is_first = not (pending or self._times or self._overflowed or self._failed)
+        return next(iter(self.propose(1, pending)), self._smallest if is_first else None)
 
     def propose(self, count: int = 1, pending: Collection[int] = ()) -> list[int]:
         """Layouts that are running, or just chosen, are taken to come out as expected."""

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.measured.cells import BadRow, Cells
 from megasweep.sweeps.measured.gpus import Gpus
-from megasweep.sweeps.measured.rows import job_of
-from megasweep.sweeps.measured.table import Table
+from megasweep.sweeps.measured.rows import REQUIRED, job_of
+from megasweep.sweeps.measured.table import Table, read_table
 from megasweep.sweeps.prediction.predictor import Prediction, Predictor
 from megasweep.sweeps.prediction.training import Training
 from megasweep.sweeps.settings import Hardware
@@ -40,6 +42,13 @@ class Row:
 
 def rows_of(table: Table, gpus: Gpus) -> list[Row]:
     return [_row(Cells(record, table.has_decimal_commas), gpus) for record in table.records()]
+
+
+def read_jobs(path: Path) -> Table:
+    table = read_table(path)
+    if missing := [title for title in REQUIRED if title not in table.titles]:
+        raise UsageError(f"{path} has no column {', '.join(missing)}. Add what is missing.")
+    return table
 
 
 def _row(cells: Cells, gpus: Gpus) -> Row:

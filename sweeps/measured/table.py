@@ -2,7 +2,9 @@
 
 import codecs
 import csv
+import functools
 import io
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +16,7 @@ from megasweep.sweeps.errors import UsageError
 _LARGEST_BYTES = 2**27
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 10
+_REMEMBERED_CELLS = 4096  # a table repeats a few sizes in every row
 _KNOWN = {"tp", "pp", "layers", "hidden", "world_size", "micro_batch"}
 _LOCAL_NUMBER = re.compile(r"-?\d+([.,]\d+)+([eE][+-]?\d+)?")
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]+(e[+-]?\d+)?$)", re.IGNORECASE)
@@ -43,7 +46,7 @@ def read_table(path: Path) -> Table:
         titles.pop()
     if twice := [title for title, count in Counter(titles).items() if title and count > 1]:
         raise UsageError(f"{path} has two columns called {twice[0]}. Rename or remove one.")
-    rows = [row for row in body if [_title(cell) for cell in row[: len(titles)]] != titles]
+    rows = [row for row in body if not _repeats(titles, row)]
     for number, row in enumerate(rows):
         if any(row[len(titles) :]):
             raise UsageError(
@@ -51,7 +54,19 @@ def read_table(path: Path) -> Table:
                 f"{len(titles)} titles. Put a cell that holds {separator!r} in quotes."
             )
     rows = [(row + [""] * len(titles))[: len(titles)] for row in rows]
-    return Table(titles, rows, _has_decimal_commas(rows, separator))
+    return Table(_all_distinct(titles), rows, _has_decimal_commas(rows, separator))
+
+
+def _repeats(titles: list[str], row: list[str]) -> bool:
+    pairs = zip(titles, row, strict=False)
+    return len(row) >= len(titles) and all(_title(cell) == title for title, cell in pairs)
+
+
+def _all_distinct(titles: list[str]) -> list[str]:
+    """Several columns without a title would overwrite each other in a record."""
+    if titles.count("") < 2:
+        return titles
+    return [title or f"column_{place}" for place, title in enumerate(titles, 1)]
 
 
 def _text(path: Path) -> str:
@@ -88,14 +103,13 @@ def _header(path: Path, text: str) -> tuple[str, int]:
 
 def _has_decimal_commas(rows: Sequence[Sequence[str]], separator: str) -> bool:
     """`1,024` could be either, so cells such as `1,5` decide, and failing that the separator."""
-    cells = [cell for row in rows for cell in row if cell[:1].isdigit()]
-    commas, points = (
-        sum(bool(re.fullmatch(rf"0{mark}\d+|\d+{mark}(\d\d?|\d{{4,}})", cell)) for cell in cells)
-        for mark in (",", r"\.")
-    )
+    cells = Counter(itertools.chain.from_iterable(rows))
+    patterns = (re.compile(rf"0{mark}\d+|\d+{mark}(\d\d?|\d{{4,}})") for mark in (",", r"\."))
+    commas, points = (sum(n for cell, n in cells.items() if p.fullmatch(cell)) for p in patterns)
     return commas > points or (commas == points and separator == ";")
 
 
+@functools.lru_cache(maxsize=_REMEMBERED_CELLS)
 def number(cell: str, has_decimal_commas: bool) -> float:
     """Raises ValueError for anything else."""
     decimal, thousands = ",." if has_decimal_commas else ".,"
@@ -108,12 +122,13 @@ def number(cell: str, has_decimal_commas: bool) -> float:
 def with_decimal_points(table: Table) -> Table:
     """Numbers as a program would write them. Other cells stay as they are."""
 
+    @functools.cache
     def plain(cell: str) -> str:
         if not _LOCAL_NUMBER.fullmatch(cell) or not (table.has_decimal_commas or "," in cell):
             return cell
         try:
             return repr(number(cell, table.has_decimal_commas)).removesuffix(
-                ".0" * (",0" not in cell)
+                ".0" * (not (table.has_decimal_commas and ",0" in cell))
             )
         except ValueError:
             return cell
@@ -125,7 +140,6 @@ def as_csv(titles: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:
     """A spreadsheet would run a cell that starts like a formula, so it gets an apostrophe."""
     out = io.StringIO()
     rows = ([record.get(title, "") for title in titles] for record in records)
-    csv.writer(out, lineterminator="\n").writerows(
-        ["'" + cell if _FORMULA.match(cell) else cell for cell in row] for row in (titles, *rows)
-    )
+    inert = functools.cache(lambda cell: "'" + cell if _FORMULA.match(cell) else cell)
+    csv.writer(out, lineterminator="\n").writerows(map(inert, row) for row in (titles, *rows))
     return out.getvalue()

@@ -67,7 +67,10 @@ EUROPEAN = MEASURED.replace(",", ";").replace(".", ",")
         "\ufeffsep=;\r\n" + EUROPEAN.replace("128256", "128.256"),
         f"{TITLES.upper().replace('_', ' ')}\n\n,,,,\n{BODY}\n{TITLES}\n",
         MEASURED.replace(",", "\t").encode("utf-16"),
-        "My layouts\n" + MEASURED.replace("128256", '"128,256"').replace("\r\n", ",,\r"),
+        "My layouts\n"
+        + MEASURED.replace("4096", '"4,096"')
+        .replace("128256", '"128,256"')
+        .replace("\r\n", ",,\r"),
     ],
     ids=["semicolons", "bom", "blank rows", "utf-16", "caption"],
 )
@@ -185,3 +188,74 @@ def test_a_replay_sees_only_the_rows_that_it_launches(capsys):
     assert 1 <= len(first["tried"]) < len(rows) / 2
     lure = {"status": "ok", "step_time_s": "0.001"}
     assert replayed([r if n in first["tried"] else r | lure for n, r in enumerate(rows)]) == first
+
+
+def test_a_replay_tries_one_row_where_none_is_predicted_to_fit(capsys):
+    rows = [row | {"gpu_mem_gb": "4", "step_time_s": "9"} for row in rows_in(EXAMPLE)]
+    Path("table.csv").write_text(as_text(rows))
+    assert main(["tune", "--replay", "table.csv", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["groups"][0]["chosen"] is not None
+
+
+@pytest.mark.parametrize(
+    "command", [["predict"], ["tune", "--replay"], ["fit", "-o", "ours.yaml"]], ids=lambda c: c[0]
+)
+def test_what_cannot_be_used_of_a_table_is_named(command, capsys):
+    rows = rows_in(MEASURED)[:5]
+    rows[0]["tp"], rows[1]["step_time_s"], rows[2]["status"] = "two", "12 s", "success"
+    Path("table.csv").write_text(as_text(rows))
+    assert main([*command, "table.csv"]) == 0
+    said = capsys.readouterr().err
+    assert "1 row: tp is 'two'" in said
+    assert "1 row: step_time_s is not a plain number" in said
+    assert "1 row: status is 'success'" in said
+    Path("table.csv").write_text(MEASURED.replace("layers", "depth"))
+    assert main([*command, "table.csv", *["--force"] * (command[0] == "fit")]) == 2
+    assert "has no column layers" in capsys.readouterr().err
+
+
+def test_absurd_sizes_do_not_fit():
+    sizes = dict.fromkeys(["heads", "head_size", "seq_len", "micro_batch"], str(2**39))
+    (row,) = predicted(as_text([rows_in(EXAMPLE)[0] | sizes | {"global_batch": ""}]))
+    assert row["pred_fits"] == "no"
+
+
+def test_columns_without_a_title_keep_their_cells():
+    titles, first = EXAMPLE.splitlines()[:2]
+    (row,) = predicted(f",,{titles}\na,b,{first}\n")
+    assert list(row.values())[:2] == ["a", "b"]
+
+
+def test_a_fit_says_which_of_a_sweeps_hardware_settings_it_lacks(tmp_path, capsys):
+    own = ["hardware.network_gb_s=5"]
+    sweep(
+        tmp_path / "done", *JOB, *own, "parallel.tp=2", "parallel.pp=1", "hardware.gpus_per_node=4"
+    )
+    command = ["fit", "done", "-o", "ours.yaml", "--force"]
+    assert main(command) == 0
+    assert "planned with other hardware settings" in capsys.readouterr().err
+    assert main([*command, *own]) == 0
+    assert not capsys.readouterr().err
+    assert yaml.safe_load(Path("ours.yaml").read_text())["gpus_per_node"] == 4
+
+
+def test_a_fit_asks_for_the_users_own_hardware_file(tmp_path, capsys):
+    sweep(tmp_path / "done", *JOB, "parallel.tp=2", "parallel.pp=1", "hardware.name=mine")
+    assert main(["fit", "done", "-o", "ours.yaml"]) == 2
+    assert "add its --config-dir" in capsys.readouterr().err
+    Path("conf/hardware").mkdir(parents=True)
+    Path("conf/hardware/mine.yaml").write_text((ROOT / "conf/hardware/h100.yaml").read_text())
+    assert main(["fit", "done", "-o", "ours.yaml", "--config-dir", "conf"]) == 0
+
+
+def test_runs_that_all_overflowed_fit_nothing(capsys):
+    Path("seen.csv").write_text(as_text([row | {"status": "oom"} for row in rows_in(EXAMPLE)]))
+    assert main(["fit", "seen.csv", "-o", "ours.yaml"]) == 2
+    assert "no run completed" in capsys.readouterr().err
+
+
+def test_standard_output_is_utf_8_in_any_locale(monkeypatch):
+    Path("in.csv").write_bytes(EXAMPLE.replace("llama3_8b", "mod\xe8le").encode())
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["predict", "in.csv"]) == 0
+    assert rows_in(out.buffer.getvalue().decode())[0]["model"] == "mod\xe8le"
