@@ -73,7 +73,10 @@ LAYOUT_RULES: dict[str, tuple[LayoutRule, ...]] = {
         communication.precision_aware_optimizer_is_sharded,
     ),
     "overlap_grad_reduce": (),
-    "overlap_param_gather": (communication.param_gather_follows_grad_reduce,),
+    "overlap_param_gather": (
+        communication.param_gather_follows_grad_reduce,
+        communication.early_gather_is_interleaved,
+    ),
     "tp_comm_overlap": (communication.tp_overlap_needs_sp, communication.tp_overlap_needs_te),
     "attention_backend": (attention.backend_can_run, versions.version_has_layout_flags),
 }

@@ -1,8 +1,15 @@
 """Rules for sharding the optimizer and saved activations, and for overlapping communication."""
 
+from collections.abc import Mapping
+
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.recipe_flags import applies
 from megasweep.sweeps.settings import Settings
+
+
+def _unmet(flag: str, needs: Mapping[str, object]) -> str | None:
+    missing = [setting for setting, is_met in needs.items() if not is_met]
+    return f"{flag} needs {' and '.join(missing)}" if missing else None
 
 
 def distributed_activations_are_recomputed(s: Settings, at: Layout) -> str | None:
@@ -41,8 +48,7 @@ def expert_overlap_has_its_schedule(s: Settings, at: Layout) -> str | None:
     if not s.megatron.args.get("overlap_moe_expert_parallel_comm"):
         return None
     needs = {"ep > 1": at.ep > 1, f"vpp > 1 at pp={at.pp}": at.pp == 1 or at.vpp > 1}
-    missing = [setting for setting, is_met in needs.items() if not is_met]
-    return f"overlap_moe_expert_parallel_comm needs {' and '.join(missing)}" if missing else None
+    return _unmet("overlap_moe_expert_parallel_comm", needs)
 
 
 def full_recompute_is_allowed(s: Settings, at: Layout) -> str | None:
@@ -50,6 +56,8 @@ def full_recompute_is_allowed(s: Settings, at: Layout) -> str | None:
         for flag in ("overlap_moe_expert_parallel_comm", "moe_layer_recompute"):
             if s.megatron.args.get(flag):
                 return f"{flag} cannot be combined with parallel.recompute=full"
+        if (graphs := s.megatron.args.get("cuda_graph_impl")) == "transformer_engine":
+            return f"cuda_graph_impl={graphs} cannot be combined with parallel.recompute=full"
     return None
 
 
@@ -62,8 +70,19 @@ def param_gather_follows_grad_reduce(s: Settings, at: Layout) -> str | None:
         "parallel.distributed_optimizer=true": at.distributed_optimizer or gathers_anyway,
         "parallel.overlap_grad_reduce=true": at.overlap_grad_reduce,
     }
-    missing = [setting for setting, is_met in needs.items() if not is_met]
-    return f"overlap_param_gather needs {' and '.join(missing)}" if missing else None
+    return _unmet("overlap_param_gather", needs)
+
+
+def early_gather_is_interleaved(s: Settings, at: Layout) -> str | None:
+    flag = "overlap_param_gather_with_optimizer_step"
+    if not s.megatron.args.get(flag):
+        return None
+    needs = {
+        "parallel.overlap_param_gather=true": at.overlap_param_gather,
+        "vpp > 1": at.vpp > 1,
+        "megatron.args.ckpt_format=torch": s.megatron.args.get("ckpt_format") == "torch",
+    }
+    return _unmet(flag, needs)
 
 
 def tp_overlap_needs_sp(s: Settings, at: Layout) -> str | None:

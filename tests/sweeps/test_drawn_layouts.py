@@ -48,6 +48,8 @@ FLAGS = [
     {"distribute_saved_activations": True},
     {"cp_comm_type": "a2a"},
     {"optimizer": "sgd"},
+    {"overlap_param_gather_with_optimizer_step": True, "ckpt_format": "torch"},
+    {"cuda_graph_impl": "transformer_engine"},
 ]
 SIZES = (1, 2, 3, 4, 5, 6, 8, 16)
 WILD = {
