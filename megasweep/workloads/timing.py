@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 _MIB = 2**20
+_FEWEST_CALLS = 3  # however slow they are
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,9 +96,19 @@ class _Ranks:
 
 
 def time_calls(
-    call: Callable[[], Any], *, warmup: int, calls: int, device: str, group: Any = None
+    call: Callable[[], Any],
+    *,
+    warmup: int,
+    calls: int,
+    device: str,
+    group: Any = None,
+    prepare: Callable[[], object] = lambda: None,
+    max_seconds: float | None = None,
 ) -> Timing:
     """Make a first call, `warmup` more, and `calls` timed ones.
+
+    `prepare` precedes each call, and is not timed. After `max_seconds` the timed calls stop early,
+    and the warm-up after a quarter of that.
 
     If torch.distributed is set up, every rank of `group` (by default the world) must call this.
     """
@@ -107,6 +118,7 @@ def time_calls(
     ranks = _Ranks(group, device)
 
     def timed() -> tuple[float, Any]:
+        prepare()
         ranks.meet()
         where.synchronize()
         start = time.perf_counter_ns()
@@ -114,11 +126,20 @@ def time_calls(
         where.synchronize()
         return (time.perf_counter_ns() - start) / 1e6, output
 
+    def repeated(most: int, fewest: int, share: float) -> list[float]:
+        times_ms: list[float] = []
+        end = time.monotonic() + share * (max_seconds or 0)
+        while len(times_ms) < most:
+            may_stop = max_seconds and len(times_ms) >= fewest
+            if may_stop and ranks.largest([time.monotonic() - end])[0] > 0:
+                break
+            times_ms.append(timed()[0])
+        return times_ms
+
     first_ms = timed()[0]
-    for _ in range(warmup):
-        timed()
+    warmup = len(repeated(warmup, 1, share=0.25))
     has_peak = where.reset_peak()  # only now: loading and compiling are not the call's memory
-    samples_ms = [timed()[0] for _ in range(calls - 1)]
+    samples_ms = repeated(calls - 1, _FEWEST_CALLS - 1, share=1)
     last_ms, output = timed()
     peak_mb = where.peak_mb() if has_peak else None
     peak_mb, first_ms, *samples_ms = ranks.largest([peak_mb or 0, first_ms, *samples_ms, last_ms])
