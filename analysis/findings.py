@@ -7,6 +7,7 @@ from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.comparison import Group, compared_runs, groups_of
 from megasweep.analysis.frames import Results
 from megasweep.analysis.history import History, LevelChange, histories_of
+from megasweep.analysis.latency import Chart, charts_of
 from megasweep.analysis.ranking import Contest, Standing, contests_in
 from megasweep.analysis.scaling import Series, scaling_series
 from megasweep.analysis.twins import Twins, twins_in
@@ -31,6 +32,12 @@ class Findings:
     @cached_property
     def level_changes(self) -> list[LevelChange]:
         return [change for history in self.histories for change in history.changes]
+
+    @cached_property
+    def charts(self) -> list[Chart]:
+        checks = self.judgement.by_run.items()
+        wrong = {run for run, own in checks if any(check.verdict == "fail" for check in own)}
+        return charts_of(self.runs, self.results, wrong)
 
     @cached_property
     def standings(self) -> dict[ComparedRun, Standing]:

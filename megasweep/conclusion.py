@@ -16,6 +16,7 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
     from megasweep.analysis.findings import examine  # pandas and matplotlib take a second
     from megasweep.analysis.frames import load
     from megasweep.analysis.report import write_report
+    from megasweep.speedups import say_speedups
 
     findings = examine(load(folder.root, progress=True))
     by_id = {run.row["run_id"]: run for run in findings.runs}
@@ -43,6 +44,7 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
             for run in ours
         ),
     )
+    say_speedups(findings.charts)
     _say_skipped([run.row for run in ours if run.was_skipped])
     failed = [run.row for run in ours if not (run.completed or run.was_skipped)]
     for row in failed:

@@ -84,6 +84,7 @@ class Run(Labels, Job):
     peak_tflops: float | None = None
     gpus_per_node: int = 8
     warnings: list[str] = field(default_factory=list)
+    placement: dict[str, Any] | None = None  # a `Placement`, for the latency plot and speed-ups
     # As predicted when it was last planned. None is unknown.
     usable_memory_gb: float | None = None  # what pred_fits is judged against
     activation_factor: float = 1.0

@@ -12,9 +12,11 @@ from megasweep.analysis.accuracy import measures_of, misjudged
 from megasweep.analysis.compared_run import STOPPED_FROM_OUTSIDE
 from megasweep.analysis.comparison import grouped
 from megasweep.analysis.findings import Findings
-from megasweep.analysis.formats import count, number, percent, plain, signed_percent
+from megasweep.analysis.formats import count, number, percent, plain, signed_percent, significant
+from megasweep.analysis.latency import size_text
 from megasweep.analysis.report.explanations import MOST_EXPLAINED, explained, runs_to_explain
 from megasweep.analysis.report.history_figure import MOST_HISTORIES, history_figure
+from megasweep.analysis.report.latency_figure import MOST_CHARTS, latency_figure
 from megasweep.analysis.report.loss_figures import MOST_LONE_CURVES, lone_curves
 from megasweep.analysis.report.prediction_figure import prediction_figure
 from megasweep.analysis.report.sections import sections_for
@@ -39,6 +41,7 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
     )
     filters = (count, details, number, percent, plain, rejected_name, shortened, signed_percent)
     environment.filters.update({function.__name__: function for function in filters})
+    environment.filters.update(significant=significant, size_text=size_text)
     runs, rows = findings.runs, run_rows(findings)
     script = (_TEMPLATES / "table.js").read_text()
     unfinished = (run for run in runs if run.row["status"] not in _NOT_FAILED)
@@ -63,6 +66,7 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         peaks=sorted({(r["hardware"] or "", r["peak_tflops"]) for r in rows if r["mfu"]}),
         sections=sections_for(findings),
         scaling_figure=scaling_figure(findings.scaling),
+        latency_charts=[(chart, latency_figure(chart)) for chart in findings.charts[:MOST_CHARTS]],
         measures=measures,
         misjudged=misjudged(runs),
         prediction_figure=prediction_figure(measures),

@@ -1,0 +1,125 @@
+"""Latency by size and variant, and each variant's speed-up, for runs that record their place."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.comparison import fingerprint, grouped
+from megasweep.analysis.formats import plain
+from megasweep.analysis.frames import Results
+from megasweep.analysis.timing import Estimate
+from megasweep.sweeps.naming import varying_keys
+from megasweep.sweeps.placement import Placement
+
+_Placed = tuple[ComparedRun, Placement]
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Of one variant at one size, in milliseconds."""
+
+    runs: list[ComparedRun]  # one for each seed
+    failed_check: bool
+
+    @cached_property
+    def ms(self) -> Estimate | None:
+        """Over several seeds, the interval covers all of theirs."""
+        paces = [run.pace for run in self.runs if run.pace]
+        if not paces:
+            return None
+        value = float(np.median([pace.value for pace in paces]))
+        ends = [end for pace in paces for end in (pace.low, pace.high) if end is not None]
+        return Estimate(value, min(ends), max(ends)) if ends else Estimate(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speedup:
+    size: float | None
+    variant: str
+    own: Latency
+    baseline: Latency | None
+
+    @property
+    def ratio(self) -> Estimate | None:
+        """Above 1 where the variant is the faster. A wrong answer earns none."""
+        if not self.baseline or self.baseline.failed_check or self.own.failed_check:
+            return None
+        theirs, ours = self.baseline.ms, self.own.ms
+        return theirs.ratio_to(ours) if theirs and ours else None
+
+    @property
+    def remark(self) -> str:
+        for whose, latency in (("", self.own), ("baseline: ", self.baseline)):
+            if latency is None:
+                return "no baseline"
+            if latency.failed_check:
+                return f"{whose}failed its check"
+            if not latency.ms:
+                return f"{whose}{latency.runs[0].row['status']}"
+        ratio = self.ratio
+        if not ratio or ratio.low is None or ratio.high is None:
+            return "too few calls for an interval"
+        return "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "a tie"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chart:
+    """Runs that differ only in their size, their variant and their seed."""
+
+    title: str
+    size_name: str | None
+    lines: dict[str, dict[float | None, Latency]]  # by variant, then by rising size
+    baseline: str
+    on_cpu: bool
+
+    @cached_property
+    def speedups(self) -> list[Speedup]:
+        baselines = self.lines[self.baseline]
+        found = [
+            Speedup(size=size, variant=variant, own=latency, baseline=baselines.get(size))
+            for variant, line in self.lines.items()
+            if variant != self.baseline
+            for size, latency in line.items()
+        ]
+        return sorted(found, key=lambda speedup: speedup.size or 0)
+
+
+def charts_of(runs: list[ComparedRun], results: Results, wrong: set[ComparedRun]) -> list[Chart]:
+    """`wrong` holds the runs that failed a check."""
+    latest = {run.row["run_id"]: run for run in runs if not run.is_past}
+    placed = [
+        (latest[run_id], Placement(**planned.placement))
+        for run_id, planned in results.planned.items()
+        if planned.placement and run_id in latest
+    ]
+    charts = []
+    for of_subject in grouped(placed, lambda pair: (pair[1].subject, pair[1].size_name)).values():
+        telling = varying_keys([place.context for _, place in of_subject])
+        alike = grouped(of_subject, lambda pair: fingerprint(pair[1].context))
+        charts += [_chart(pairs, telling, wrong) for pairs in alike.values()]
+    return charts
+
+
+def _chart(pairs: list[_Placed], telling: list[str], wrong: set[ComparedRun]) -> Chart:
+    run, first = pairs[0]
+    details = (f"{key}={plain(first.context[key])}" for key in telling if key in first.context)
+    variants = grouped(pairs, lambda pair: pair[1].variant)
+    return Chart(
+        title=", ".join([first.subject, *details]),
+        size_name=first.size_name,
+        lines={variant: _line(own, wrong) for variant, own in variants.items()},
+        baseline=next((place for _, place in pairs if place.is_baseline), first).variant,
+        on_cpu=run.row["device"] == "cpu",
+    )
+
+
+def _line(pairs: list[_Placed], wrong: set[ComparedRun]) -> dict[float | None, Latency]:
+    by_size = grouped(sorted(pairs, key=lambda pair: pair[1].size or 0), lambda pair: pair[1].size)
+    runs = {size: [run for run, _ in own] for size, own in by_size.items()}
+    return {size: Latency(own, not wrong.isdisjoint(own)) for size, own in runs.items()}
+
+
+def size_text(size: float | None) -> str:
+    return "" if size is None else f"{size:,}"

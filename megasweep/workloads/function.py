@@ -1,0 +1,151 @@
+"""Time a user's function on the inputs that another of theirs builds."""
+
+import importlib
+import importlib.util
+import inspect
+import json
+import random
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megasweep.workloads.timing import report, report_check, report_done, time_calls
+
+Function = Callable[..., Any]
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class FunctionError(Exception):
+    """The settings do not fit the user's code."""
+
+
+def main(argv: Sequence[str]) -> None:
+    spec = json.loads(argv[0])
+    function, build = find(spec["call"]), find(spec["inputs"])
+    check = find(spec["check"]) if spec["check"] else None
+    call = _Call(function, build, spec)
+    call.prepare()
+    timing = time_calls(
+        call,
+        warmup=spec["warmup"],
+        calls=spec["calls"],
+        device=spec["device"],
+        prepare=call.prepare if spec["fresh_inputs"] else lambda: None,
+        max_seconds=spec["max_seconds"],
+    )
+    report(timing)
+    if check:
+        problem = _problem(check, timing.output, _offered(spec))
+        name = spec["check"].rpartition(":")[2]
+        report_check("output", problem is None, problem or f"{name} accepts the output")
+    report_done()
+
+
+def find(reference: str) -> Function:
+    """`module:name` or `file.py:name`, where the name may be dotted."""
+    source, _, name = reference.rpartition(":")
+    try:
+        found: Any = (
+            _load(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        )
+    except ModuleNotFoundError as error:
+        raise FunctionError(
+            f"{error.name} is not installed for {sys.executable}, and {reference} needs it. "
+            "Install it, or add its folder to PYTHONPATH."
+        ) from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise FunctionError(f"{source} has no {name}. {_functions_in(found)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise FunctionError(f"{reference} is of type {type(found).__name__}, not a function.")
+    return found  # type: ignore[no-any-return]
+
+
+def _load(path: Path) -> ModuleType:
+    """As for a script, the modules beside it can be imported."""
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("__file__") == str(path):
+            return module
+    name = path.stem
+    while name in sys.modules:  # a user's random.py must not replace Python's
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not (path.is_file() and spec and spec.loader):
+        raise FunctionError(f"{path} does not exist here. In a container, add it to the mounts.")
+    sys.path.append(str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # From the text: cached bytecode outlives an edit of the same length within a second.
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _functions_in(owner: object) -> str:
+    members = getattr(owner, "__dict__", {}).items()
+    names = [name for name, value in members if inspect.isroutine(value) and name[0] != "_"]
+    return f"It has {', '.join(names[:20]) or 'no functions'}."
+
+
+class _Call:
+    """The function, with the inputs that were last built for it."""
+
+    def __init__(self, function: Function, build: Function, spec: Mapping[str, Any]) -> None:
+        self._function, self._build, self._seed = function, build, spec["seed"]
+        self._for_build = _taken(build, _offered(spec))
+        rest = {name: v for name, v in spec["params"].items() if name not in self._for_build}
+        self._for_function = rest
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
+
+    def prepare(self) -> None:
+        _seed_everything(self._seed)
+        inputs = self._build(**self._for_build)
+        if isinstance(inputs, Mapping):
+            self._args, self._kwargs = (), {**self._for_function, **inputs}
+        else:
+            self._args = inputs if isinstance(inputs, tuple) else (inputs,)
+            self._kwargs = self._for_function
+
+    def __call__(self) -> Any:
+        return self._function(*self._args, **self._kwargs)
+
+
+def _offered(spec: Mapping[str, Any]) -> dict[str, Any]:
+    return {"seed": spec["seed"], "device": spec["device"], **spec["params"]}
+
+
+def _taken(function: Function, offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that it has a parameter for; all, if it takes `**kwargs`."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some built-in functions do not say
+        return {}
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return dict(offered)
+    names = {parameter.name for parameter in parameters if parameter.kind in _BY_NAME}
+    return {name: value for name, value in offered.items() if name in names}
+
+
+def _seed_everything(seed: int) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def _problem(check: Function, output: Any, offered: Mapping[str, Any]) -> str | None:
+    """A check objects by returning text or something false, or by failing an assertion."""
+    try:
+        answer = check(output, **_taken(check, offered))
+    except AssertionError as error:
+        return str(error).strip() or "an assertion about the output failed"
+    if isinstance(answer, str):
+        return answer or None
+    return None if answer is None or answer else f"the check returned {answer}"
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,16 @@
+"""Where a timed run belongs among the others of its sweep. It does not count in the run's id."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Runs with one subject and context share a plot: a line for each variant, along the size."""
+
+    subject: str
+    context: dict[str, Any]  # everything else that bears on the time, but for the seed
+    size_name: str | None
+    size: float | None
+    variant: str
+    is_baseline: bool = False  # without any, the first variant is
