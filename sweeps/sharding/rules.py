@@ -29,6 +29,7 @@ RULES: Mapping[str, MeshAxes] = {
     "position": (),
     "routes": (),  # the experts, as a router's choices
     "latent": (),
+    "input_vocab": (),  # of an embedding that is not also an output layer, as in T5's encoder
 }
 # Axes that run along the same dimension as another, but are split in their own way.
 _SAME_DIMENSION = {
