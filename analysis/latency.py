@@ -10,10 +10,10 @@ from megasweep.analysis.comparison import fingerprint, grouped
 from megasweep.analysis.formats import plain
 from megasweep.analysis.frames import Results
 from megasweep.analysis.timing import Estimate
+from megasweep.sweeps.chart_point import ChartPoint
 from megasweep.sweeps.naming import varying_keys
-from megasweep.sweeps.placement import Placement
 
-_Placed = tuple[ComparedRun, Placement]
+_Placed = tuple[ComparedRun, ChartPoint]
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,9 @@ def charts_of(runs: list[ComparedRun], results: Results, wrong: set[ComparedRun]
     """`wrong` holds the runs that failed a check."""
     latest = {run.row["run_id"]: run for run in runs if not run.is_past}
     placed = [
-        (latest[run_id], Placement(**planned.placement))
+        (latest[run_id], ChartPoint(**planned.chart_point))
         for run_id, planned in results.planned.items()
-        if planned.placement and run_id in latest
+        if planned.chart_point and run_id in latest
     ]
     charts = []
     for of_subject in grouped(placed, lambda pair: (pair[1].subject, pair[1].size_name)).values():
@@ -117,8 +117,13 @@ def _chart(pairs: list[_Placed], telling: list[str], wrong: set[ComparedRun]) ->
 
 def _line(pairs: list[_Placed], wrong: set[ComparedRun]) -> dict[float | None, Latency]:
     by_size = grouped(sorted(pairs, key=lambda pair: pair[1].size or 0), lambda pair: pair[1].size)
-    runs = {size: [run for run, _ in own] for size, own in by_size.items()}
+    runs = {size: _newest_of_each_seed(own) for size, own in by_size.items()}
     return {size: Latency(own, not wrong.isdisjoint(own)) for size, own in runs.items()}
+
+
+def _newest_of_each_seed(pairs: list[_Placed]) -> list[ComparedRun]:
+    """A folder keeps the runs of code that has been edited since."""
+    return list({run.settings.get("train.seed"): run for run, _ in pairs}.values())
 
 
 def size_text(size: float | None) -> str:

@@ -6,7 +6,8 @@ The function reads token types and grid sizes alone, so it needs no weights and 
 from typing import Any
 
 import torch
-from transformers import Glm4vConfig, Glm4vModel
+from transformers.models.glm4v.configuration_glm4v import Glm4vConfig
+from transformers.models.glm4v.modeling_glm4v import Glm4vModel
 
 TEXT, IMAGE, VIDEO = 0, 1, 2
 IMAGE_SIDE, FRAME_SIDE, FRAMES = 8, 4, 4  # in tokens, once patches are merged

@@ -3,66 +3,100 @@
 import ast
 import functools
 import hashlib
+import importlib.util
 import sys
-from collections.abc import Iterator
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from megasweep.sweeps.errors import UsageError, choices
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_CAN_DEFINE_ANYTHING = {"*", "__getattr__", "globals", "exec", "setattr"}
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
-def located(key: str, reference: str) -> str:
-    """With an absolute path for a file, and for a module that lies in the working directory."""
+@dataclass(frozen=True)
+class UserFunction:
+    source: str  # a module, or a file's absolute path
+    name: str
+    file: Path | None  # None for a compiled module, and for one that only the ranks can import
+
+    @property
+    def reference(self) -> str:
+        return f"{self.source}:{self.name}"
+
+    @property
+    def digest(self) -> str:
+        """Of its file, and of the user's files that are imported from beside it."""
+        files = [self.file] if self.file else []
+        for file in files:
+            if not _is_installed(file):
+                found = (_beside(file, name) for name in _imports(_text(file)))
+                files += dict.fromkeys(one for one in found if one and one not in files)
+        return hashlib.sha256(b"\0".join(map(_text, files))).hexdigest()[:12] if files else ""
+
+    @property
+    def packages(self) -> list[str]:
+        """The installed modules that loading it begins with, so importing them early is harmless.
+
+        The user's own code is not among them: threads that it starts would not survive a fork.
+        """
+        if self.file is None or _is_installed(self.file):
+            return [self.source] if self.file and not self.source.endswith(".py") else []
+        names = []
+        for name in _leading_imports(_text(self.file)):
+            package = name.partition(".")[0]
+            if package in sys.stdlib_module_names:
+                continue
+            if not package or _beside(self.file, package) or not importlib.util.find_spec(package):
+                break
+            names.append(name)
+        return names
+
+
+def find_function(key: str, reference: str, folders: Sequence[str]) -> UserFunction:
+    """`folders` are where a relative path starts, and where modules are sought last."""
     source, _, name = reference.rpartition(":")
     is_file = source.endswith(".py")
     parts = name.split(".") + ([] if is_file else source.split("."))
     if not all(part.isidentifier() for part in parts):
         raise UsageError(f"{key}={reference} names no function. Write MODULE:NAME or FILE.py:NAME.")
-    if not is_file:
-        _require_name(key, source_file(source), name)
-        return reference
-    path = Path(source).expanduser().absolute()
-    if not _text(path):
-        raise UsageError(f"{key}={reference}: {path} is missing, empty or unreadable.")
-    _require_name(key, path, name)
-    return f"{path.resolve()}:{name}"
+    file = _script(key, source, folders) if is_file else _module(source, [*sys.path, *folders])
+    if file and file.stem != "__init__":  # a package has its modules as names too
+        functions = _functions_if_it_lacks(_text(file), name.partition(".")[0])
+        if functions:
+            raise UsageError(f"{key}: {file} has no {name}. {choices(name, functions)}")
+    return UserFunction(str(file) if is_file else source, name, file)
 
 
-def source_file(source: str) -> Path | None:
-    """None for a compiled module, and for one that only the ranks' interpreter has."""
-    if source.endswith(".py"):
-        return Path(source)
-    search: list[str] | None = [str(Path.cwd()), *sys.path]
-    spec = None
-    for part in source.split("."):  # `importlib.util.find_spec` would import the parents
-        spec = PathFinder.find_spec(part, search) if search else None
-        if spec is None:
+def _script(key: str, source: str, folders: Sequence[str]) -> Path:
+    given = Path.home() / source[2:] if source.startswith("~/") else Path(source)
+    for folder in folders:
+        if _text(folder / given):
+            return (folder / given).resolve()
+    where = "" if given.is_absolute() else f" in {' or '.join(folders)}"
+    raise UsageError(f"{key}: there is no readable {source}{where}, or it is empty.")
+
+
+def _module(name: str, search: list[str]) -> Path | None:
+    origin = None
+    for part in name.split("."):  # `importlib.util.find_spec` would import the parents
+        if (spec := PathFinder.find_spec(part, search)) is None:
             return None
-        search = _folders(spec.origin, part, search or [])
-    return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
+        origin = Path(spec.origin) if spec.origin else None
+        if origin is None:  # a namespace package
+            search = [str(Path(folder, part)) for folder in search]
+        else:
+            search = [str(origin.parent)] if origin.stem == "__init__" else []
+    return origin if origin and origin.suffix == ".py" else None
 
 
-def _folders(origin: str | None, name: str, search: list[str]) -> list[str] | None:
-    """Where a package's modules are. One with no origin is a namespace package."""
-    if origin is None:
-        return [str(Path(folder, name)) for folder in search]
-    return [str(Path(origin).parent)] if Path(origin).stem == "__init__" else None
-
-
-def source_digest(reference: str) -> str | None:
-    """Of the function's file, and of the user's files that it imports from beside it."""
-    path = source_file(reference.rpartition(":")[0])
-    if path is None:
-        return None
-    files = [path]
-    if _PACKAGE_FOLDERS.isdisjoint(path.parts) and not path.is_relative_to(
-        sys.base_prefix + "/lib"
-    ):
-        for file in files:
-            files += [other for other in _neighbours(file, _text(file)) if other not in files]
-    return hashlib.sha256(b"\0".join(map(_text, files))).hexdigest()[:12]
+def _is_installed(path: Path) -> bool:
+    in_packages = not _PACKAGE_FOLDERS.isdisjoint(path.parts)
+    return in_packages or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def _text(path: Path) -> bytes:
@@ -72,19 +106,32 @@ def _text(path: Path) -> bytes:
         return b""
 
 
-def _neighbours(path: Path, text: bytes) -> list[Path]:
-    roots = [path.parent]
-    while (roots[-1] / "__init__.py").is_file() and roots[-1].parent != roots[-1]:
-        roots.append(roots[-1].parent)
-    stems = (root.joinpath(*name.split(".")) for name in _imports(text) for root in roots)
-    files = (file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py"))
-    return list(dict.fromkeys(file for file in files if file.is_file()))
+def _beside(path: Path, module: str) -> Path | None:
+    """The file of a module in the folder of `path`, or in that of a package around it."""
+    for root in path.parents:
+        stem = root.joinpath(*module.split("."))
+        for file in (Path(f"{stem}.py"), stem / "__init__.py"):
+            if file.is_file():
+                return file
+        if not (root / "__init__.py").is_file():
+            break
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(text: bytes) -> ast.Module:
+    """Empty for a file that this Python cannot parse: that of the ranks may be newer."""
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
 
 
 @functools.lru_cache(maxsize=256)
 def _imports(text: bytes) -> list[str]:
+    """Every name that may be a module."""
     names = []
-    for node in _nodes(text):
+    for node in ast.walk(_parsed(text)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -93,39 +140,37 @@ def _imports(text: bytes) -> list[str]:
     return [name for name in names if name]
 
 
-def _nodes(text: bytes) -> Iterator[ast.AST]:
-    """Nothing for a file that this Python cannot parse: that of the ranks may be newer."""
-    try:
-        return ast.walk(ast.parse(text))
-    except (SyntaxError, ValueError, RecursionError):
-        return iter(())
-
-
-def _require_name(key: str, path: Path | None, name: str) -> None:
-    """Only where the file plainly cannot define it. Otherwise the run finds out."""
-    if path is None or path.stem == "__init__":
-        return
-    functions = _functions_if_it_lacks(_text(path), name.partition(".")[0])
-    if functions:
-        raise UsageError(f"{key}: {path} has no {name}. {choices(name, functions)}")
+def _leading_imports(text: bytes) -> list[str]:
+    """Those above the first other statement, which might set what a later import reads."""
+    module, names = _parsed(text), []
+    for node in module.body[ast.get_docstring(module) is not None :]:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names.append("." * node.level + (node.module or ""))
+        else:
+            break
+    return names
 
 
 @functools.lru_cache(maxsize=256)
 def _functions_if_it_lacks(text: bytes, name: str) -> list[str]:
-    nodes = list(_nodes(text))
-    fields = ("id", "name", "asname")
-    mentioned = {str(getattr(n, field, "")).partition(".")[0] for n in nodes for field in fields}
-    if mentioned & {name, "*", "__getattr__", "globals", "exec", "setattr"} or not nodes:
+    """Only where the file plainly cannot define it. Otherwise the run finds out."""
+    module = _parsed(text)
+    mentioned = {
+        str(getattr(node, field, "")).partition(".")[0]
+        for node in ast.walk(module)
+        for field in ("id", "name", "asname")
+    }
+    if name in mentioned or mentioned & _CAN_DEFINE_ANYTHING:
         return []
-    body = ast.iter_child_nodes(nodes[0])
-    defined = [n.name for n in body if isinstance(n, ast.FunctionDef | ast.ClassDef)]
-    assigned = [
+    names = [node.name for node in module.body if isinstance(node, _DEFINITIONS)]
+    names += [
         target.id
-        for n in ast.iter_child_nodes(nodes[0])
-        for target in ast.walk(n)
-        if not isinstance(n, ast.FunctionDef | ast.ClassDef)
-        and isinstance(target, ast.Name)
-        and isinstance(target.ctx, ast.Store)
-        and target.id.islower()
+        for node in module.body
+        if not isinstance(node, _DEFINITIONS)
+        for target in ast.walk(node)
+        if isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store)
+        if target.id.islower()
     ]
-    return [one for one in dict.fromkeys(defined + assigned) if not one.startswith("_")]
+    return [one for one in dict.fromkeys(names) if not one.startswith("_")]

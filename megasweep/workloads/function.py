@@ -3,15 +3,14 @@
 import importlib
 import importlib.util
 import inspect
-import json
 import random
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from megasweep.workloads.timing import report, report_check, report_done, time_calls
+from .timing import report, report_check, time_calls
 
 Function = Callable[..., Any]
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -21,26 +20,36 @@ class FunctionError(Exception):
     """The settings do not fit the user's code."""
 
 
-def main(argv: Sequence[str]) -> None:
-    spec = json.loads(argv[0])
-    function, build = find(spec["call"]), find(spec["inputs"])
-    check = find(spec["check"]) if spec["check"] else None
-    call = _Call(function, build, spec)
+def time_function(
+    *,
+    function: str,
+    inputs: str,
+    check: str | None = None,
+    params: Mapping[str, Any],
+    seed: int,
+    device: str,
+    fresh_inputs: bool,
+    warmup: int,
+    calls: int,
+    max_seconds: float | None,
+) -> None:
+    offered = {"seed": seed, "device": device, **params}
+    call = _Call(find(function), find(inputs), params, offered)
+    checker = find(check) if check else None
     call.prepare()
     timing = time_calls(
         call,
-        warmup=spec["warmup"],
-        calls=spec["calls"],
-        device=spec["device"],
-        prepare=call.prepare if spec["fresh_inputs"] else lambda: None,
-        max_seconds=spec["max_seconds"],
+        warmup=warmup,
+        calls=calls,
+        device=device,
+        prepare=call.prepare if fresh_inputs else lambda: None,
+        max_seconds=max_seconds,
     )
     report(timing)
-    if check:
-        problem = _problem(check, timing.output, _offered(spec))
-        name = spec["check"].rpartition(":")[2]
-        report_check("output", problem is None, problem or f"{name} accepts the output")
-    report_done()
+    if check and checker:
+        problem = _problem(checker, timing.output, offered)
+        accepted = f"{check.rpartition(':')[2]} accepts the output"
+        report_check("output", problem is None, problem or accepted)
 
 
 def find(reference: str) -> Function:
@@ -65,7 +74,6 @@ def find(reference: str) -> Function:
 
 
 def _load(path: Path) -> ModuleType:
-    """As for a script, the modules beside it can be imported."""
     for module in list(sys.modules.values()):
         if getattr(module, "__dict__", {}).get("__file__") == str(path):
             return module
@@ -73,9 +81,8 @@ def _load(path: Path) -> ModuleType:
     while name in sys.modules:  # a user's random.py must not replace Python's
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
-    if not (path.is_file() and spec and spec.loader):
-        raise FunctionError(f"{path} does not exist here. In a container, add it to the mounts.")
-    sys.path.append(str(path.parent))
+    if not (path.is_file() and spec):
+        raise FunctionError(f"{path} does not exist on this node.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # From the text: cached bytecode outlives an edit of the same length within a second.
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
@@ -91,11 +98,16 @@ def _functions_in(owner: object) -> str:
 class _Call:
     """The function, with the inputs that were last built for it."""
 
-    def __init__(self, function: Function, build: Function, spec: Mapping[str, Any]) -> None:
-        self._function, self._build, self._seed = function, build, spec["seed"]
-        self._for_build = _taken(build, _offered(spec))
-        rest = {name: v for name, v in spec["params"].items() if name not in self._for_build}
-        self._for_function = rest
+    def __init__(
+        self,
+        function: Function,
+        build: Function,
+        params: Mapping[str, Any],
+        offered: Mapping[str, Any],
+    ) -> None:
+        self._function, self._build, self._seed = function, build, offered["seed"]
+        self._for_build = _taken(build, offered)
+        self._for_function = {n: value for n, value in params.items() if n not in self._for_build}
         self._args: tuple[Any, ...] = ()
         self._kwargs: dict[str, Any] = {}
 
@@ -110,10 +122,6 @@ class _Call:
 
     def __call__(self) -> Any:
         return self._function(*self._args, **self._kwargs)
-
-
-def _offered(spec: Mapping[str, Any]) -> dict[str, Any]:
-    return {"seed": spec["seed"], "device": spec["device"], **spec["params"]}
 
 
 def _taken(function: Function, offered: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,7 +153,3 @@ def _problem(check: Function, output: Any, offered: Mapping[str, Any]) -> str | 
     if isinstance(answer, str):
         return answer or None
     return None if answer is None or answer else f"the check returned {answer}"
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

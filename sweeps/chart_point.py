@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class ChartPoint:
     """Runs with one subject and context share a plot: a line for each variant, along the size."""
 
     subject: str

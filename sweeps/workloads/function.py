@@ -1,0 +1,135 @@
+"""Any Python function, timed on the inputs that another builds."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from megasweep.sweeps.chart_point import ChartPoint
+from megasweep.sweeps.conditions import Language, condition
+from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.fields import AboveZero, Count, Positive
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.records import digest
+from megasweep.sweeps.settings import Settings
+from megasweep.sweeps.user_code import UserFunction, find_function
+from megasweep.sweeps.workloads import scope
+from megasweep.sweeps.workloads.base import Workload
+from megasweep.sweeps.workloads.loading import user_folders
+from megasweep.sweeps.workloads.program import Program
+
+_ROLES = ("function", "inputs", "check")
+_TIMING = ("fresh_inputs", "warmup", "calls", "max_seconds")
+_OURS = {"seed": "train.seed", "device": "hardware"}
+_CONSTANTS = {"true": True, "false": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Function(Workload):
+    function: str
+    inputs: str
+    check: str | None
+    params: dict[str, Any]
+    size: str | None
+    variant: str | None
+    baseline: Any
+    requires: dict[str, str]  # a reason for rejecting a point: the condition that avoids it
+    fresh_inputs: bool
+    warmup: Count
+    calls: Positive
+    max_seconds: AboveZero | None
+
+    def __post_init__(self) -> None:
+        for name in self.params:
+            if name in _OURS:
+                raise UsageError(f"workload.params.{name} is ours to pass. Set {_OURS[name]}.")
+            if not name.isidentifier():
+                raise UsageError(f"workload.params.{name} cannot be a parameter's name in Python.")
+        for key, name in (("size", self.size), ("variant", self.variant)):
+            if name is not None and name not in self.params:
+                known = choices(name, self.params) if self.params else "There are none."
+                raise UsageError(f"workload.{key}={name} is not one of workload.params. {known}")
+        if self.size and not _is_number(value := self.params[self.size]):
+            raise UsageError(f"workload.params.{self.size}={value} is the size, so it is a number.")
+
+    def subject(self, s: Settings) -> str:
+        return self._code["function"].name.rpartition(".")[2]
+
+    def variants(self) -> Sequence[str]:
+        return (self._variant_key, "workload.check", *(f"workload.{key}" for key in _TIMING))
+
+    def varied(self) -> dict[str, Any]:
+        """Without those that only choose or arrange the runs, so that changing one reruns none."""
+        deciding = {key: getattr(self, key) for key in (*_ROLES, "params", *_TIMING)}
+        return scope.flat("workload", deciding)
+
+    def rejections(self, s: Settings, at: Layout) -> Iterator[str]:
+        values = _CONSTANTS | self.params
+        language = Language(
+            key="workload.requires",
+            noun="requirement",
+            example="size >= 64 or variant == 'text'",
+            names=tuple(values),
+            words=tuple(name for name, v in values.items() if not isinstance(v, int | float)),
+        )
+        for reason, text in self.requires.items():
+            if not (wanted := condition(text, language)).holds(values):
+                found = ", ".join(f"{name}={values[name]}" for name in wanted.names)
+                yield f"{reason}: {found} does not meet {text}"
+
+    def program(self, s: Settings, at: Layout) -> Program:
+        code = self._code.values()
+        folders = [str(Path(one.source).parent) for one in code if one.source.endswith(".py")]
+        if len(folders) < len(code):  # one is named by its module
+            folders += user_folders()
+        return Program(
+            entry="megasweep.workloads.function:time_function",
+            arguments={
+                **{role: one.reference for role, one in self._code.items()},
+                **{key: getattr(self, key) for key in ("params", *_TIMING)},
+                "seed": s.train.seed,
+                "device": s.hardware.device,
+            },
+            path=list(dict.fromkeys(folders)),
+            imports=list(dict.fromkeys(name for one in code for name in one.packages)),
+            is_timed=True,
+            fingerprint=digest([one.digest for one in code]),
+        )
+
+    def chart_point(self, s: Settings, at: Layout, settings: Mapping[str, Any]) -> ChartPoint:
+        apart = (self._variant_key, f"workload.params.{self.size}", "train.seed")
+        context = {key: value for key, value in settings.items() if not scope.covers(apart, key)}
+        shared = ("function", "inputs") if self.variant else ("inputs",)
+        code = digest([self._code[role].digest for role in shared])
+        context |= {"hardware": s.hardware.name, "code": code}
+        variant = _word(self.params[self.variant]) if self.variant else self.function
+        return ChartPoint(
+            subject=self.subject(s) if self.variant else f"functions of {self.inputs}",
+            context=context,
+            size_name=self.size,
+            size=self.params[self.size] if self.size else None,
+            variant=variant,
+            is_baseline=_word(self.baseline) == variant,
+        )
+
+    @property
+    def _variant_key(self) -> str:
+        return f"workload.params.{self.variant}" if self.variant else "workload.function"
+
+    @cached_property
+    def _code(self) -> dict[str, UserFunction]:
+        given = {role: text for role in _ROLES if (text := getattr(self, role)) is not None}
+        return {
+            role: find_function(f"workload.{role}", text, user_folders())
+            for role, text in given.items()
+        }
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _word(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
