@@ -28,12 +28,15 @@ RUN_COLUMNS = {
     "attempts": "Int64",
     **_typed("object", "hosts started_at origin command files audit"),
     **_typed("object", "versions settings arguments environment"),
+    "first_call_ms": "float64",
+    **_typed("object", "workload work checks"),
 }
 STEP_COLUMNS = {
     "run_id": "str",
     "iteration": "int64",
     **_typed("float64", "loss step_ms grad_norm lr"),
     "timed": "bool",
+    "workload": "str",
 }
 # By the fields of `Launch` and `Results` that hold them.
 RECORD_COLUMNS = {

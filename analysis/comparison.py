@@ -148,10 +148,16 @@ def model_stand_in(row: Row) -> dict[str, Any]:
     return {"model": row["model"]} if row["model"] else {UNDESCRIBED: row["run_id"]}
 
 
-def _work(row: Row) -> dict[str, Any]:
+def model_settings(row: Row) -> dict[str, Any]:
+    """What decides the work of a step. A workload other than Megatron has said so itself."""
+    if row["work"] is not None:
+        return {"workload": row["workload"], "model": row["model"], **row["work"]}
     work = {key: value for key, value in row["settings"].items() if decides_model(key)}
-    work |= model_stand_in(row)
-    return work | {"hardware": row["hardware"] or row["device"]}
+    return work | model_stand_in(row)
+
+
+def _work(row: Row) -> dict[str, Any]:
+    return model_settings(row) | {"hardware": row["hardware"] or row["device"]}
 
 
 def _differences(first: dict[str, Any], second: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -12,7 +12,10 @@ _PRINTED_AS = {"fp8_format": "fp8", "fp4_format": "fp4"}
 
 def departures(run: Run, launch: Launch) -> Iterator[str]:
     """Megatron switches some options off without a word."""
-    planned, logged = Arguments.from_argv(run.argv), Arguments(launch.arguments)
+    planned, logged = (
+        Arguments.from_argv([] if run.program else run.argv),
+        Arguments(launch.arguments),
+    )
     expected = {**planned.printed, "world_size": str(run.gpus), "data_parallel_size": str(run.dp)}
     for flag, value in expected.items():
         name = _PRINTED_AS.get(flag, flag)

@@ -150,8 +150,11 @@ def _steps(runs: list[LoadedRun], measured: list[Measured]) -> pd.DataFrame:
     launches = [launch for run in runs for launch in run.launches]
     lengths = [sum(len(launch.steps) for launch in run.launches) for run in runs]
     ids = pd.array([run.row["run_id"] for run in runs], dtype="str")
+    workloads = pd.array([run.row.get("workload") for run in runs], dtype="str")
+    owners = np.repeat(np.arange(len(runs)), lengths)
     made = {
-        "run_id": ids.take(np.repeat(np.arange(len(runs)), lengths)),
+        "run_id": ids.take(owners),
+        "workload": workloads.take(owners),
         "timed": np.concatenate([timed for own in measured for timed in own.timed]),
     }
     names = dict.fromkeys([*STEP_COLUMNS, *(n for x in launches for n in x.steps.columns)])

@@ -33,13 +33,14 @@ def runs_in(log: JobLog, name: str) -> Iterator[LoadedRun]:
     path, launches = log.files[0], list(filter(is_training, log.launches))
     for number, launch in enumerate(launches, 1):
         outcome, logged = judge(launch), logged_settings(launch)
-        gpu = launch.versions.get("gpu")
+        gpu, is_megatron = launch.versions.get("gpu"), launch.dialect == "megatron"
         row = logged | {
             "run_id": digest(str(path), number),
             "name": name + (f"#{number}" if len(launches) > 1 else ""),
             "source": str(path),
             "files": list(map(str, log.files)),
             "dialect": launch.dialect,
+            "workload": launch.workload.get("name", "megatron" if is_megatron else None),
             "status": str(outcome.status),
             "cause": outcome.cause,
             "evidence": outcome.evidence,

@@ -30,8 +30,10 @@ def measure(row: Row, launches: list[Launch], arguments: Arguments) -> Measured:
         [column(x, name)[kept] for x, kept in zip(launches, timed, strict=True)]
     )
     figures = _losses(launches) | _memory(launches) | {"timed_steps": len(values)}
+    figures |= launches[-1].timing | {"checks": launches[-1].checks or None}
     if len(values) and has_times:
-        time = median_of(values)
+        is_exact = launches[-1].dialect in ("timing", "patterns")
+        time = median_of(values, resolution=0) if is_exact else median_of(values)
         figures |= _step_times(values, time)
         if (tokens := tokens_per_step(launches, arguments)) and row["gpus"]:
             figures |= _throughput(time.into(1000 * tokens / row["gpus"]), row, arguments)
@@ -70,7 +72,8 @@ def _memory(launches: list[Launch]) -> Row:
         "peak_memory_mb": max(reading.max_allocated_mb for _, reading in readings),
         # The optimizer's state is made at the end of the first step, so the second needs more.
         "peak_memory_is_early": all(
-            (reading.iteration or 0) <= 1 and not launch.resumed_at for launch, reading in readings
+            (reading.iteration or 0) <= 1 and not (launch.resumed_at or launch.timing)
+            for launch, reading in readings
         ),
     }
 

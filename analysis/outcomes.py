@@ -57,6 +57,10 @@ def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
         return Outcome(Status.NAN, f"the loss is NaN at iteration {iteration}")
     if not exit_code and (_reached_the_end(launch) or (exit_code is None and launch.done)):
         return Outcome(Status.COMPLETED)
+    if not exit_code and launch.has_returned and not launch.train_iters:
+        if launch.dialect == "patterns" and not (launch.steps or launch.validations):
+            return Outcome(Status.FAILED, "it ended well, but no line matches workload.patterns")
+        return Outcome(Status.COMPLETED)
     if exit_code != 0 and (failure := _failure(launch)):
         return failure
     if exit_code:
@@ -152,12 +156,12 @@ def _refuses(problem: Problem, launch: Launch) -> bool:
     in_validation = bool(launch.trainer) and not launch.arguments.get("hidden_size")
     by_assertion = in_validation and re.search(r"(Assertion|Value)Error", problem.message)
     by_words = _REFUSAL.search(problem.message) and _ABOUT_ARGUMENTS.search(problem.evidence)
-    return not launch.steps and bool(by_assertion or by_words)
+    return not (launch.steps or launch.workload) and bool(by_assertion or by_words)
 
 
 def is_training(launch: Launch) -> bool:
     """Whether it shows a trainer, or else ends as jobs do, and not just as any program may."""
-    if launch.steps or launch.arguments or launch.trainer:
+    if launch.steps or launch.arguments or launch.trainer or launch.workload:
         return True
     if launch.dialect:
         return launch.has_trained or bool(launch.problems)

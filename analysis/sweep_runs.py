@@ -56,13 +56,14 @@ class SweepRuns:
 
 
 def _loaded(run: Run, state: State, launches: list[Launch], folder: SweepFolder) -> LoadedRun:
-    record, planned, latest = state.record, Arguments.from_argv(run.argv), launches[-1]
+    record, latest = state.record, launches[-1]
+    planned = Arguments.from_argv([] if run.program else run.argv)
     arguments = Arguments({**planned.printed, **latest.arguments})
     row = vars(run) | {
         "run_id": run.id,
         "source": state.log and str(state.log),
         "files": [str(state.log)] if state.log else [],
-        "dialect": "megatron",
+        "dialect": _dialect(run, latest),
         "status": str(state.status),
         "cause": record.cause,
         "evidence": _evidence(state, latest),
@@ -82,6 +83,12 @@ def _loaded(run: Run, state: State, launches: list[Launch], folder: SweepFolder)
         "differs_from_plan": "; ".join(departures(run, latest)) or None,
     }
     return LoadedRun(row, launches, arguments)
+
+
+def _dialect(run: Run, launch: Launch) -> str | None:
+    if not run.program:
+        return "megatron"
+    return "timing" if run.is_timed else launch.dialect
 
 
 def _evidence(state: State, launch: Launch) -> str | None:

@@ -52,6 +52,8 @@ def timed_steps(launch: Launch, measure: str) -> Mask:
     """Those with a usable `measure`, without warm-up and without steps that did other work."""
     values, lines = column(launch, measure), len(launch.steps)
     timed = np.isfinite(values) & (values > 0)
+    if launch.timing:  # the harness has warmed up already
+        return timed
     timed[: max(1, min(max(2, lines // 10), 10, lines - 1))] = False
     if not lines:
         return timed

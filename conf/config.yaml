@@ -10,6 +10,7 @@ defaults:
   - train: short
   - data: mock
   - launcher: local
+  - workload: megatron
   - sweep: null
   - override hydra/sweeper: megasweep
 
@@ -25,6 +26,9 @@ filter: null # keep only the points that meet this, such as tp <= gpus_per_node
 skip_oversized: true # do not launch the runs that are predicted not to fit in memory
 rehearse: false # run a shrunken copy of a GPU sweep on this machine's CPU
 rehearsal_ranks: null # the most ranks in a rehearsal; by default what memory allows, up to 32
+
+workload: # its file adds its own settings
+  name: null # the file's name
 
 parallel: # each takes a value, a list or auto
   dp: null # takes the rest

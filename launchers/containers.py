@@ -17,6 +17,8 @@ def mounts_for(job: Job, launcher: Launcher, ours: Iterable[Path]) -> list[str]:
     after_flag = job.argv[job.argv.index("--data-path") + 1 :] if "--data-path" in job.argv else []
     blend = itertools.takewhile(lambda word: not word.startswith("--"), after_flag)
     needed = [*ours, *(Path(word).parent for word in blend if word.startswith("/"))]
+    if job.program:
+        needed += map(Path, job.program["path"])
     if job.checkout and _exists(job.checkout):
         needed.append(Path(job.checkout))
     for path in needed:

@@ -62,6 +62,7 @@ class Devices:
         """The job's CUDA_VISIBLE_DEVICES, or None if it has to wait."""
         if job.device == "cpu":
             needed = min(job.gpus * threads_per_rank(job), self._cores)  # a larger job runs alone
+            needed = self._cores if job.is_timed else needed  # a neighbour would slow it down
             if sum(self._cores_lent.values()) + needed > self._cores:
                 return None
             self._cores_lent[job.id] = needed

@@ -14,10 +14,14 @@ from megasweep.sweeps.records import digest
 _PACKAGE = Path(__file__).parent.parent
 _MAIN = """import sys
 
-from megasweep.workloads.pretrain import main
-
 if __name__ == "__main__":
-    sys.exit(main())
+    if sys.argv[1:2] == ["program"]:
+        from megasweep.workloads import program
+
+        sys.exit(program.main(sys.argv[2:]))
+    from megasweep.workloads import pretrain
+
+    sys.exit(pretrain.main())
 """
 
 

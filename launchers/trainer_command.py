@@ -45,7 +45,7 @@ class TrainerCommand:
                 raise UsageError("launcher.container=apptainer, but apptainer is not on the PATH.")
         if len(with_our_python) < len(jobs):
             cache_folder().mkdir(parents=True, exist_ok=True)  # it is mounted
-        checkouts = {job.checkout for job in jobs}
+        checkouts = {job.checkout for job in jobs if not job.program}
         if all(c and (Path(c, "megatron").is_dir() or not Path(c).exists()) for c in checkouts):
             return cls(folder, launcher, None)
         return cls(folder, launcher, provide_wheel(say, portable=len(with_our_python) < len(jobs)))
@@ -53,6 +53,9 @@ class TrainerCommand:
     def rank_arguments(self, job: Job, *extra: str) -> list[str]:
         """What follows `python` to be one rank of the job."""
         options = [*extra, "--device", job.device]
+        if isinstance(job, Run) and job.program:
+            program = ["--workload", job.workload, json.dumps(job.program)]
+            return [str(frozen_code(self.folder)), "program", *options, *program]
         if self.wheel:
             options += ["--wheel", str(self.wheel)]
         if job.checkout:
@@ -89,6 +92,11 @@ class TrainerCommand:
 
 
 def _check_this_python(jobs: Sequence[Job]) -> None:
+    needs = {name: fix for job in jobs if job.program for name, fix in job.program["needs"].items()}
+    for package, fix in needs.items():
+        if importlib.util.find_spec(package) is None:
+            raise UsageError(f"This workload needs {package}, which is not installed. {fix}")
+    jobs = [job for job in jobs if not job.program]
     if jobs and importlib.util.find_spec("torch") is None:
         raise UsageError(
             "Training needs PyTorch. In megasweep's source folder, run "

@@ -1,4 +1,4 @@
-"""Keep one import of Megatron ready for a local sweep's CPU jobs to fork from."""
+"""Keep one process with the slow imports ready for a local sweep's jobs to fork from."""
 
 import os
 import socket
@@ -15,10 +15,15 @@ from megasweep.sweeps.records import Job
 _LONGEST_SOCKET_PATH = 100
 
 
-def _import_of(job: Job) -> tuple[object, ...]:
-    """Whatever can change what importing Megatron does."""
+def can_share(job: Job) -> bool:
+    return bool(job.program["imports"]) if job.program else job.device == "cpu"
+
+
+def import_of(job: Job) -> tuple[object, ...]:
+    """Whatever can change what the imports do."""
     return (
         job.device,
+        job.program and (tuple(job.program["imports"]), tuple(job.program["path"])),
         job.checkout,
         job.image,
         "NullTokenizer" in job.argv,
@@ -32,21 +37,21 @@ class _WarmCommand(TrainerCommand):
     imported: tuple[object, ...]
 
     def command(self, job: Job, *options: str) -> list[str]:
-        warm = ("--warm", self.address) if _import_of(job) == self.imported else ()
+        warm = ("--warm", self.address) if import_of(job) == self.imported else ()
         return super().command(job, *options, *warm)
 
 
 @contextmanager
 def warmed(trainer: TrainerCommand, jobs: Sequence[Job]) -> Iterator[TrainerCommand]:
     """Serve the import that most jobs share. The others, and all if it fails, import their own."""
-    shares = Counter(_import_of(job) for job in jobs if job.device == "cpu" and not job.image)
+    shares = Counter(import_of(job) for job in jobs if can_share(job) and not job.image)
     imported, users = shares.most_common(1)[0] if shares else ((), 0)
     with tempfile.TemporaryDirectory(prefix="megasweep-") as private:
         address = f"{private}/warm"
         if users < 2 or len(os.fsencode(address)) > _LONGEST_SOCKET_PATH:
             yield trainer
             return
-        job = next(job for job in jobs if _import_of(job) == imported)
+        job = next(job for job in jobs if import_of(job) == imported)
         with socket.create_server(address, family=socket.AF_UNIX) as listener:
             server = subprocess.Popen(
                 trainer.command(job, "--serve", str(listener.fileno())),

@@ -11,11 +11,15 @@ if TYPE_CHECKING:
     from megasweep.analysis.frames import Results, load
     from megasweep.analysis.verdicts.parity import assert_parity
     from megasweep.sweeps.errors import UsageError
+    from megasweep.sweeps.workloads.base import Workload
+    from megasweep.sweeps.workloads.program import Program
 
 __version__ = "0.1.0"
-__all__ = ["Results", "UsageError", "assert_parity", "load"]
+__all__ = ["Program", "Results", "UsageError", "Workload", "assert_parity", "load"]
 
 _HOMES = {
+    "Program": "sweeps.workloads.program",
+    "Workload": "sweeps.workloads.base",
     "Results": "analysis.frames",
     "load": "analysis.frames",
     "UsageError": "sweeps.errors",

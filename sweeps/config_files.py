@@ -23,6 +23,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from megasweep.sweeps.errors import UsageError, choices
 from megasweep.sweeps.files import BUILT_IN, user_path
 from megasweep.sweeps.validation import unknown_key
+from megasweep.sweeps.workloads.loading import look_in
 
 PRIMARY = "config"
 _PACKAGE_HEADER = re.compile(r"^#\s*@package\b.*", re.MULTILINE)
@@ -80,6 +81,7 @@ def open_loader(config_dir: str | None = None) -> ConfigLoaderImpl:
     setup_globals()
     JobRuntime().set("name", "megasweep")
     search_path = create_config_search_path("pkg://megasweep.conf")
+    look_in(None if config_dir is None else user_path(config_dir))
     if config_dir is not None:
         folder = user_path(config_dir)
         if not folder.is_dir():

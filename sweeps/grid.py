@@ -12,7 +12,7 @@ from typing import Any, Literal
 from megasweep.sweeps import stages
 from megasweep.sweeps.arithmetic import divisors
 from megasweep.sweeps.layout import Layout
-from megasweep.sweeps.rules import LAYOUT_RULES, LayoutRule
+from megasweep.sweeps.rules import LayoutRule
 from megasweep.sweeps.settings import Parallel, Settings
 
 Size = int | Literal["auto"]
@@ -22,12 +22,13 @@ _Choices = Callable[[Layout], Iterable[Sequence[Layout]]]  # the candidates for 
 
 def layouts(s: Settings, *, is_hopeless: bool = False) -> Iterator[Judged]:
     """`is_hopeless` spares the listing of every variation of a point that cannot run anyway."""
+    layout_rules = s.workload.layout_rules()
     points: Iterable[Judged] = (
         point
         for candidates in _meshes(s.gpus, s.parallel)
-        for point in _best(s, candidates, (), LAYOUT_RULES["mesh"], is_hopeless)
+        for point in _best(s, candidates, (), layout_rules["mesh"], is_hopeless)
     )
-    for axis, rules in LAYOUT_RULES.items():
+    for axis, rules in layout_rules.items():
         if axis != "mesh":
             points = _expanded(s, points, _choices(s, axis), rules, is_hopeless)
     return iter(points)

@@ -27,12 +27,13 @@ def recipe_name(fp8_format: str, recipe: str) -> str:
 
 def variant_name(dtype: object, impl: object, fp8: object, emulated: object) -> str:
     recipe = "" if fp8 in (None, "none") else f"_fp8-{fp8}" + ("-emulated" if emulated else "")
-    return f"{dtype}_{impl}{recipe}"
+    return ("_".join(str(part) for part in (dtype, impl) if part) + recipe).lstrip("_")
 
 
 def rejected_name(point: Rejected) -> str:
     layout = layout_name(vars(point))
-    return f"{point.model}_{layout}_{variant_name(point.dtype, point.impl, point.fp8, False)}"
+    name = f"{point.model}_{layout}_{variant_name(point.dtype, point.impl, point.fp8, False)}"
+    return f"{name.rstrip('_')} {point.varied}".rstrip()
 
 
 def find_by_name(ids_and_names: Sequence[tuple[str, str]], given: str) -> int:
@@ -77,7 +78,7 @@ def named(runs: Sequence[Run], taken: Iterable[Run] = ()) -> list[Run]:
 def _stem(run: Run) -> str:
     variant = variant_name(run.dtype, run.impl, run.fp8, run.emulated_recipe)
     layout = layout_name(vars(run))
-    return _safe(f"{run.model}_{layout}_{variant}")
+    return _safe(f"{run.model}_{layout}_{variant}".rstrip("_"))
 
 
 def _details(run: Run) -> dict[str, Any]:

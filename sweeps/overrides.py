@@ -17,16 +17,20 @@ from megasweep.sweeps.secrets import looks_secret
 _OPEN_SECTIONS = (
     "env.",
     "sharding.",
+    "workload.params.",
+    "workload.requires.",
+    "workload.patterns.",
     "megatron.args.",
     "launcher.sbatch.",
     "launcher.report_sbatch.",
 )
 _ONE_TEXT = re.compile(
-    r"out|filter|parallel\.sizes|train\.split"
+    r"out|filter|parallel\.sizes|train\.split|workload\.(command|(patterns|requires)\..+)"
     r"|megatron\.args\.(split|window_size|pipeline.model.parallel.layout)"
     r"|launcher\.(report_)?sbatch\..+"
     r"|launcher\.(partition|account|qos|constraint|exclude|python|mounts|setup|srun|devices)"
 )
+_MAYBE_TEXT = (*_OPEN_SECTIONS, "workload.", "model.moe_layer_freq")
 _PATHS = ("data.path", "megatron.path", "image")
 _HYDRA_SYNTAX = re.compile(r"""null$|['"\[{]|\w+\(""")
 _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{]*})")
@@ -64,7 +68,7 @@ def _quote_text(name: str, value: str) -> str:
             return f"[{_each_quoted(value.strip('[]'))}]"
     if name in _PATHS or name.startswith("env."):
         return _each_quoted(value)
-    if name.startswith((*_OPEN_SECTIONS, "model.moe_layer_freq")) and not _parses(f"key={value}"):
+    if name.startswith(_MAYBE_TEXT) and not _parses(f"key={value}"):
         return _each_quoted(value)
     return value
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
@@ -21,13 +22,12 @@ from megasweep.sweeps.files import user_path
 from megasweep.sweeps.folder import Manifest, SweepFolder
 from megasweep.sweeps.grid import Judged, layouts
 from megasweep.sweeps.layout import Layout
-from megasweep.sweeps.naming import named
+from megasweep.sweeps.naming import named, varying_keys
 from megasweep.sweeps.nearest import nearest
 from megasweep.sweeps.overrides import to_hydra
 from megasweep.sweeps.points import settings_of
 from megasweep.sweeps.predicted import Predictions
 from megasweep.sweeps.records import Job, Rejected, Run, digest
-from megasweep.sweeps.runs import RunMaker, start_job
 from megasweep.sweeps.settings import Hardware, Launcher, Settings
 from megasweep.sweeps.trainer import find_trainer
 
@@ -151,7 +151,8 @@ class _Planner:
         self._first: Settings | None = None
         self._runs: dict[str, Run] = {}
         self._starts: dict[str, Job] = {}
-        self._rejected: dict[Rejected, None] = {}
+        self._rejected: dict[tuple[Rejected, str], dict[str, Any]] = {}
+        self._own_settings: dict[str, dict[str, dict[str, Any]]] = {}  # of each workload's points
         self._points: dict[str, tuple[Settings, Layout]] = {}
         self._curable: list[tuple[int, Settings, Layout]] = []  # rejected for its layout alone
         self._filtered = 0
@@ -172,19 +173,23 @@ class _Planner:
             _require_constant(
                 f"env.{name}, a secret,", self._secrets.setdefault(name, value), value
             )
+        workload = settings.workload
+        own = workload.varied()
+        self._own_settings.setdefault(workload.name, {})[repr(own)] = own
         if valid := list(self._valid_layouts(settings)):
             self._hardware[settings.hardware] = None
-            predicted = list(map(self._predictions.of(settings), valid))
+            predict = self._predictions.of(settings) if workload.is_predicted else lambda _: {}
+            predicted = list(map(predict, valid))
             for repeat in settings.each_repeat():
-                start = self._start(repeat, environment) if repeat.shares_start else None
-                maker = RunMaker(repeat, environment, start)
+                make_run = workload.run_maker(repeat, environment, self._start(repeat, environment))
                 for layout, prediction in zip(valid, predicted, strict=True):
-                    run = maker.make(layout, prediction)
+                    run = make_run(layout, prediction)
                     self._runs.setdefault(run.id, run)
                     self._points.setdefault(run.id, (repeat, layout))
 
     def _valid_layouts(self, settings: Settings) -> Iterator[Layout]:
-        common = tuple(rules.setting_reasons(settings))
+        common = tuple(settings.workload.setting_reasons(settings))
+        labels, own = settings.workload.labels(settings), settings.workload.varied()
         judged: Iterable[Judged] = layouts(settings, is_hopeless=bool(common))
         if self._counted and not common and self._counted[0] == settings:
             judged = self._counted[1]
@@ -192,27 +197,23 @@ class _Planner:
             if layout.dp is not None and not filters.passes(settings, layout):
                 self._filtered += not (reasons or common)
             elif reasons or common:
-                self._reject(settings, layout, reasons + common)
+                point = Rejected(**labels, **layout._asdict(), reasons=reasons + common)
+                self._rejected[point, repr(own)] = own
                 if not common:
                     self._curable.append((len(reasons), settings, layout))
             else:
                 yield layout
 
-    def _reject(self, settings: Settings, layout: Layout, reasons: tuple[str, ...]) -> None:
-        point = Rejected(
-            model=settings.model.name,
-            hardware=settings.hardware.name,
-            **layout._asdict(),
-            dtype=settings.dtype,
-            fp8=settings.fp8.label,
-            impl=settings.impl,
-            reasons=reasons,
-        )
-        self._rejected[point] = None
+    def _rejected_points(self) -> Iterator[Rejected]:
+        swept = {name: varying_keys([*own.values()]) for name, own in self._own_settings.items()}
+        for (point, _), own in self._rejected.items():
+            varied = " ".join(f"{key}={own[key]}" for key in swept[point.workload] if key in own)
+            yield dataclasses.replace(point, varied=varied) if varied else point
 
-    def _start(self, settings: Settings, environment: Environment) -> Job:
+    def _start(self, settings: Settings, environment: Environment) -> Job | None:
         """A start gets only the variables that its runs share: a bad value fails only its runs."""
-        job = start_job(settings, environment)
+        if (job := settings.workload.start(settings, environment)) is None:
+            return None
         earlier = self._starts.get(job.id, job)
         shared = {name: value for name, value in earlier.env.items() if job.env.get(name) == value}
         self._starts[job.id] = dataclasses.replace(earlier, env=shared)
@@ -226,7 +227,7 @@ class _Planner:
     def finish(self) -> Plan:
         first = self._first
         assert first is not None
-        out = first.out or self._default_out(first.model.name)
+        out = first.out or self._default_out(first.workload.subject(first))
         folder = SweepFolder(user_path(out))
         _refuse_shared_saves(list(self._runs.values()))
         closest_first = [] if self._runs else sorted(self._curable, key=lambda point: point[0])
@@ -234,7 +235,7 @@ class _Planner:
             out=folder.root,
             runs=named([_placed_run(run, folder) for run in self._runs.values()]),
             starts=[_placed_start(job, folder) for job in self._starts.values()],
-            rejected=list(self._rejected),
+            rejected=list(self._rejected_points()),
             launcher=first.launcher,
             hardware=list(self._hardware),
             filtered=self._filtered,
@@ -263,6 +264,8 @@ def _refuse_shared_saves(runs: list[Run]) -> None:
 
 
 def _placed_run(run: Run, folder: SweepFolder) -> Run:
+    if run.program:
+        return run
     if run.start is None and "--mock-data" in run.argv and "--save-interval" not in run.argv:
         return run
     home = folder.home(run)

@@ -7,6 +7,7 @@ from megasweep.sweeps.hardware import detect_hardware
 from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.trees import Tree
 from megasweep.sweeps.validation import SECTIONS, TOP_LEVEL, validate
+from megasweep.sweeps.workloads.loading import workload_of
 
 
 def settings_of(point: Point) -> Settings:
@@ -14,18 +15,19 @@ def settings_of(point: Point) -> Settings:
     config = {
         k: v for k, v in point.config.items() if k in TOP_LEVEL or k not in point.interpolated
     }
-    for section in SECTIONS:
+    for section in (*SECTIONS, "workload"):
         if not isinstance(config.get(section), dict):
             raise UsageError(
                 f"{section} is a group of settings, not the value {config.get(section)!r}. In a "
                 f"file, choose an option with `- override /{section}: NAME` under `defaults:`."
             )
-    for section in ("model", "fp8", "hardware"):
+    for section in ("model", "fp8", "hardware", "workload"):
         if config[section].get("name") is None:
             config[section] = {**config[section], "name": point.choices.get(section) or section}
     _fill_automatic_values(config)
     file_flags(config)
-    return validate(config)
+    settings = validate(config | {"workload": workload_of(config["workload"])})
+    return settings.workload.settled(settings)
 
 
 def _fill_automatic_values(config: Tree) -> None:

@@ -18,7 +18,7 @@ def digest_of_json(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One launch of Megatron."""
+    """One launch."""
 
     id: str
     name: str
@@ -29,6 +29,11 @@ class Job:
     secret_env: list[str]  # names only; the values travel in the inherited environment
     checkout: str | None
     image: str | None = None
+    program: dict[str, Any] | None = None  # a `Program`; None is Megatron's trainer, with argv
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.program and self.program["is_timed"])
 
     def updated(self, **changes: Any) -> Self:
         """`dataclasses.replace`, ten times as fast."""
@@ -45,6 +50,7 @@ class Job:
 class Labels:
     """What a run and a rejected point have in common."""
 
+    workload: str = "megatron"
     model: str
     hardware: str
     gpus: int
@@ -65,9 +71,9 @@ class Labels:
     overlap_param_gather: bool = False
     tp_comm_overlap: bool = False
     attention_backend: str = "default"
-    dtype: str
+    dtype: str | None  # None where it does not apply to the workload
     fp8: str
-    impl: str
+    impl: str | None
 
     @property
     def layout(self) -> Layout:
@@ -81,10 +87,11 @@ class Run(Labels, Job):
     emulated_recipe: dict[str, Any] | None  # the recipe, where a CPU emulates it
     start: str | None  # the id of the job that makes its starting checkpoint
     settings: dict[str, Any]  # everything else that decides the result, by config key
+    work: dict[str, Any] | None = None  # equal in runs that can be ranked; None: by its settings
     peak_tflops: float | None = None
     gpus_per_node: int = 8
     warnings: list[str] = field(default_factory=list)
-    placement: dict[str, Any] | None = None  # a `Placement`, for the latency plot and speed-ups
+    chart_point: dict[str, Any] | None = None  # a `ChartPoint`, for latency plots and speed-ups
     # As predicted when it was last planned. None is unknown.
     usable_memory_gb: float | None = None  # what pred_fits is judged against
     activation_factor: float = 1.0
@@ -98,3 +105,4 @@ class Run(Labels, Job):
 @dataclass(frozen=True, kw_only=True)
 class Rejected(Labels):
     reasons: tuple[str, ...]
+    varied: str = ""  # the workload's own settings that tell it from other points

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -25,6 +25,11 @@ from megasweep.sweeps.fields import (
 )
 from megasweep.sweeps.model import Model
 from megasweep.sweeps.naming import recipe_name
+
+if TYPE_CHECKING:
+    from megasweep.sweeps.workloads.base import Workload
+else:  # it imports this module, and comes validated
+    Workload = Any
 
 _FP8_OPTIONS = ("hybrid", "e4m3", "current", "blockwise", "mxfp8", "nvfp4")
 _SEED_LIMIT = 2**31
@@ -288,6 +293,7 @@ class Settings:
     skip_oversized: bool
     rehearse: bool
     rehearsal_ranks: Size | None
+    workload: Workload
     parallel: Parallel
     model: Model
     train: Train

@@ -30,7 +30,7 @@ def validate(config: dict[str, Any]) -> Settings:
         problems: dict[str, str] = {}
         for detail in error.errors():
             path = _key_path(detail)
-            problems.setdefault(".".join(path), _describe(path, detail))
+            problems.setdefault(".".join(path), describe(path, detail))
         raise UsageError("\n".join(problems.values())) from None
 
 
@@ -41,7 +41,7 @@ def _key_path(detail: ErrorDetails) -> list[str]:
     return path[: 2 if path[0] in SECTIONS or path[0] in ("env", "sharding") else 1]
 
 
-def _describe(path: list[str], detail: ErrorDetails) -> str:
+def describe(path: list[str], detail: ErrorDetails) -> str:
     key, value = ".".join(path), detail["input"]
     if detail["type"] == "unexpected_keyword_argument":
         return unknown_key(path)
@@ -69,6 +69,8 @@ def unknown_key(path: Sequence[str]) -> str:
         if key == "sweep":
             return f"{message} In a file, choose one with `- override /sweep: NAME` in `defaults:`."
         return f"{message} {choices(homes[0] if homes else key, [*homes[:1], *TOP_LEVEL, 'sweep'])}"
+    if parents[0] == "workload":
+        return f"{message} `megasweep run workload=NAME --cfg job` lists a workload's settings."
     message += f" {choices(key, SECTIONS.get(parents[0], []))}"
     if parents[0] in ("model", "train"):
         message += f" Any other Megatron flag goes in +megatron.args.{key}=VALUE."

@@ -55,6 +55,10 @@ class Launch:
     timers: list[Timer] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     done: bool = False  # it said that training is over
+    workload: dict[str, Any] = field(default_factory=dict)  # the line that opens a program's log
+    timing: dict[str, Any] = field(default_factory=dict)  # if its steps are the harness's samples
+    checks: list[dict[str, Any]] = field(default_factory=list)  # that it made of its own output
+    has_returned: bool = False  # the program came to its end
 
     @property
     def versions(self) -> dict[str, str]:
@@ -87,6 +91,9 @@ class Launch:
         self.timers += other.timers
         self.problems += other.problems
         self.done |= other.done
+        self.workload, self.timing = self.workload or other.workload, self.timing or other.timing
+        self.checks += other.checks
+        self.has_returned |= other.has_returned
         self.drop_repeats()
 
     def drop_repeats(self) -> None:

@@ -7,6 +7,7 @@ import operator
 import re
 from collections.abc import Mapping
 from enum import IntEnum
+from typing import Any
 
 from megasweep.analysis.logs.launch import Launch, Problem
 from megasweep.analysis.logs.second_step import separate_second_step
@@ -34,6 +35,7 @@ class Log:
     def __init__(self) -> None:
         self.launch = Launch()
         self._launches = [self.launch]
+        self.workload: dict[str, Any] = {}
         self._header = 0
         self._environment: dict[str, set[str]] = {}
         self._problem_kinds: set[str] = set()
@@ -120,7 +122,7 @@ class Log:
         for launch in self._launches:
             if launches and _only_announces(launches[-1], launch):
                 launch.absorb(launches.pop())
-            launch.environment = dict(agreed)
+            launch.environment, launch.workload = dict(agreed), self.workload
             launch.steps.drop_empty_fields()
             launch.drop_repeats()
             _drop_survived(launch)

@@ -6,6 +6,7 @@ from pathlib import Path
 from megasweep.analysis.logs import dialects
 from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.logs.log import Log
+from megasweep.analysis.logs.patterns import read_by_patterns
 from megasweep.analysis.logs.rules import REACH, RULES, STEP_MARK
 from megasweep.analysis.logs.step_lines import read_in_bulk, stamp
 from megasweep.analysis.logs.steps import Steps
@@ -19,6 +20,9 @@ def read_log(path: Path, window: int = WINDOW_BYTES) -> list[Launch]:
     """In the file's order, and always at least one, which may be empty."""
     ours = ConflictSide(ours=True)
     launches = read_text(map(ours.of, windows(path, window)))
+    if (patterns := launches[-1].workload.get("patterns")) and isinstance(patterns, dict):
+        read_by_patterns(launches[-1], windows(path, window), patterns)
+        return launches[-1:]
     if ours.found_conflict:
         theirs = read_text(map(ConflictSide(ours=False).of, windows(path, window)))
         launches += [launch for launch in theirs if launch not in launches]

@@ -105,7 +105,7 @@ def _print_plan(planned: Plan, *, with_predictions: bool) -> None:
             say(f"  {rejected_name(point)} at gpus={point.gpus}{reasons}")
         say("")
     runs, rejected = count(len(planned.runs), "run"), count(len(planned.rejected), "rejected point")
-    if planned.runs and with_predictions:
+    if with_predictions and any(run.pred_peak_mem_gb for run in planned.runs):
         _print_predicted_totals(planned)
     for warning in planned.warnings:
         say(warning)

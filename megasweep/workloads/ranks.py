@@ -26,8 +26,18 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def run_ranks(world: int, main: Callable[[], None], nodes: int = 1) -> int:
-    """Call `main` in this node's share of the ranks. Returns the first failed one's exit code."""
+def run_ranks(
+    world: int,
+    main: Callable[[], None],
+    nodes: int = 1,
+    *,
+    with_store: bool = True,
+    one_per_node: bool = False,
+) -> int:
+    """Call `main` in this node's share of the ranks. Returns the first failed one's exit code.
+
+    Without torch's store, the port is left free for the ranks to serve their own rendezvous.
+    """
     node = int(os.environ["SLURM_PROCID"]) if nodes > 1 else 0
     count = world // nodes
     # Rank 0 serves the rendezvous from this very socket, so no other job can take the port first.
@@ -44,12 +54,17 @@ def run_ranks(world: int, main: Callable[[], None], nodes: int = 1) -> int:
             MASTER_PORT=port,
             WORLD_SIZE=str(world),
             LOCAL_WORLD_SIZE=str(count),
-            TORCHELASTIC_USE_AGENT_STORE="True",  # every rank joins that store as a client
+            NODE_RANK=str(node),
+            NNODES=str(nodes),
         )
+        if with_store:
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # every rank joins as a client
+        else:
+            listener.close()
         sys.stdout.flush()
         sys.stderr.flush()
         ranks = {}
-        for rank in range(node * count, (node + 1) * count):
+        for rank in range(node * count, (node + 1) * count, count if one_per_node else 1):
             if (pid := os.fork()) == 0:
                 run_and_exit(functools.partial(_be_rank, rank, listener, main))
             ranks[pid] = rank
@@ -73,7 +88,8 @@ def _be_rank(rank: int, listener: socket.socket, main: Callable[[], None]) -> No
     die_with_parent()
     local_rank = rank % int(os.environ["LOCAL_WORLD_SIZE"])
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank))
-    _store = _serve_rendezvous(listener) if rank == 0 else None  # serves while referenced
+    serves = rank == 0 and listener.fileno() >= 0
+    _store = _serve_rendezvous(listener) if serves else None  # serves while referenced
     listener.close()
     try:
         main()

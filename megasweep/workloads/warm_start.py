@@ -1,6 +1,6 @@
-"""Let the CPU jobs of a sweep share one import of Megatron, which takes longer than a small run.
+"""Let the jobs of a sweep share their imports, which take longer than a small run.
 
-A server imports it, then forks for each client. The fork takes over the client's arguments,
+A server makes them, then forks for each client. The fork takes over the client's arguments,
 environment and output, and ends when the client does, so the client stands for the job.
 """
 
@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import sys
 from collections.abc import Callable
 
@@ -20,12 +21,25 @@ _ACCEPTED = b"+"
 _POLL_S = 0.02
 
 
+def named(address: str) -> str:
+    """`@name` has no file, so it is reached from any container on the host."""
+    return "\0" + address[1:] if address.startswith("@") else address
+
+
+def _is_this_user(peer: socket.socket) -> bool:
+    """A socket without a file has no permissions either."""
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
 def delegate(address: str, argv: list[str]) -> int | None:
     """Run `argv` in the server. Returns the exit code, or None if the server never took it."""
     request = {"argv": argv, "env": dict(os.environ), "cwd": os.getcwd()}  # noqa: PTH109
     with socket.socket(socket.AF_UNIX) as server:
         try:
-            server.connect(address)
+            server.connect(named(address))
+            if not _is_this_user(server):
+                return None
             socket.send_fds(server, [b" "], _OUTPUTS)
             server.sendall(json.dumps(request).encode() + b"\n")
             if server.recv(1) != _ACCEPTED:
@@ -42,7 +56,7 @@ def serve(listener: socket.socket, main: Callable[[list[str]], int]) -> None:
     while True:
         client, _ = listener.accept()
         with client:
-            if os.fork() == 0:
+            if _is_this_user(client) and os.fork() == 0:
                 listener.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 run_and_exit(lambda: _watch(client, main))  # noqa: B023

@@ -244,7 +244,7 @@ def test_the_limit_counts_only_valid_expansions():
     ],
 )
 def test_a_huge_sweep_is_refused_before_any_run_is_built(overrides, monkeypatch):
-    monkeypatch.delattr("megasweep.sweeps.plan.RunMaker")
+    monkeypatch.delattr("megasweep.sweeps.workloads.megatron.RunMaker")
     with pytest.raises(UsageError, match=r"100,000 points.*max_points"):
         plan([*CPU, *overrides.split()])
 

@@ -1,0 +1,58 @@
+"""The lines that megasweep's runner and its timing harness print for any workload."""
+
+import json
+from typing import Any
+
+from megasweep.analysis.logs.launch import Memory
+from megasweep.analysis.logs.log import Log
+from megasweep.analysis.logs.rules import Match, number, rule
+
+_OBJECT = r"(\{.*\})"
+
+
+def _facts(match: Match) -> dict[str, Any]:
+    try:
+        return dict(json.loads(match[1]))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _amount(value: object) -> float | None:
+    return None if value is None else number(str(value))
+
+
+@rule("megasweep: workload ", _OBJECT)
+def _workload(log: Log, match: Match) -> None:
+    log.workload = _facts(match)
+
+
+@rule("megasweep: timing ", _OBJECT)
+def _timing(log: Log, match: Match) -> None:
+    facts, launch = _facts(match), log.launch
+    if not isinstance(samples := facts.get("samples_ms"), list):
+        return
+    launch.dialect = "timing"
+    launch.timing = {"first_call_ms": _amount(facts.get("first_call_ms"))}
+    for sample in samples:
+        launch.steps.append({"iteration": len(launch.steps) + 1, "step_ms": number(str(sample))})
+    if peak := _amount(facts.get("peak_memory_mb")):
+        launch.memory.append(Memory(len(launch.steps), None, None, peak, None, None))
+
+
+@rule("megasweep: check ", _OBJECT)
+def _check(log: Log, match: Match) -> None:
+    facts = _facts(match)
+    log.launch.checks.append(
+        {
+            "name": str(facts.get("name", "check")),
+            "passed": facts.get("passed") is True,
+            "message": str(facts.get("message", "its line in the log cannot be read")),
+            "difference": _amount(facts.get("difference")),
+            "tolerance": _amount(facts.get("tolerance")),
+        }
+    )
+
+
+@rule("megasweep: done {}")
+def _done(log: Log, match: Match) -> None:
+    log.launch.done = log.launch.has_returned = True

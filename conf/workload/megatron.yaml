@@ -1,0 +1,1 @@
+_target_: megasweep.sweeps.workloads.megatron.Megatron

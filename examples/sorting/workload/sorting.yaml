@@ -1,0 +1,3 @@
+_target_: sorting.Sorting
+size: 10000
+method: builtin

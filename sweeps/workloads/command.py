@@ -1,0 +1,107 @@
+"""Any training command, with the layout in its arguments."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
+
+from megasweep.sweeps.errors import choices
+from megasweep.sweeps.fields import Many, Scalar
+from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.secrets import looks_secret
+from megasweep.sweeps.settings import Settings
+from megasweep.sweeps.workloads import placeholders
+from megasweep.sweeps.workloads.base import Workload
+from megasweep.sweeps.workloads.program import Program
+
+_READABLE = (
+    *("iteration", "loss", "step_ms", "step_s", "grad_norm", "lr"),
+    *("tokens_per_s_per_gpu", "val_loss", "peak_memory_mb"),
+)
+
+
+def _patterns(given: dict[str, str | None]) -> dict[str, str | None]:
+    patterns = {name: text for name, text in given.items() if text is not None}
+    for name, text in patterns.items():
+        if name not in _READABLE:
+            raise ValueError(f"{name} cannot be read. {choices(name, _READABLE)[:-1]}")
+        try:
+            groups = re.compile(text).groups
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"{name} is not a regular expression ({error})") from None
+        if groups != 1:
+            raise ValueError(f"{name} has {groups} groups, and needs one (...) around the number")
+    return dict(patterns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Workload):
+    command: str | tuple[str, ...]
+    processes: Literal["rank", "node"]
+    shell: bool
+    params: dict[str, Scalar]
+    same_work: Annotated[tuple[str, ...], Many]
+    patterns: Annotated[dict[str, str | None], AfterValidator(_patterns)]
+
+    def __post_init__(self) -> None:
+        if not any(self._words) or any("\0" in word for word in self._words):
+            raise ValueError("command should be a program and its arguments")
+        if any(map(_spells_secret, self._words)):
+            raise ValueError(
+                "command holds a secret, which would be saved with the sweep. "
+                "Pass it with +env.NAME=VALUE"
+            )
+        placeholders.require_known(self._named, self.params)
+        if unknown := [name for name in self.same_work if name not in self.params]:
+            raise ValueError(f"same_work names {unknown[0]}, which is not in workload.params")
+
+    @cached_property
+    def _words(self) -> list[str]:
+        if not isinstance(self.command, str):
+            if self.shell:
+                raise ValueError("with shell=true, command is one line and not a list")
+            return list(self.command)
+        try:
+            return [self.command] if self.shell else shlex.split(self.command)
+        except ValueError as error:
+            raise ValueError(f"command cannot be split into words ({error})") from None
+
+    @cached_property
+    def _named(self) -> list[str]:
+        return [name for word in self._words for name in placeholders.names_in(word)]
+
+    def uses(self) -> Sequence[str]:
+        """What the command is not told cannot change it."""
+        told = (placeholders.KEYS.get(name) for name in self._named if name not in self.params)
+        return ("parallel.dp", *filter(None, told))
+
+    def variants(self) -> Sequence[str]:
+        params = (f"workload.params.{name}" for name in self.same_work)
+        return (*params, "workload.processes", "train.micro_batch_size")
+
+    def varied(self) -> dict[str, Any]:
+        return {k: v for k, v in super().varied().items() if k != "workload.same_work"}
+
+    def work(self, s: Settings, at: Layout, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Without a global batch, a step is taken to be a micro-batch on each replica."""
+        work = super().work(s, at, settings)
+        if "train.micro_batch_size" in settings and "train.global_batch_size" not in settings:
+            work["samples"] = at.micro_batch_size * (at.dp or 1)
+        return {k: v for k, v in work.items() if not k.startswith("workload.patterns.")}
+
+    def program(self, s: Settings, at: Layout) -> Program:
+        values = placeholders.values(s, at) | self.params
+        words = [placeholders.filled(word, values, for_shell=self.shell) for word in self._words]
+        return Program(
+            command=["bash", "-c", *words] if self.shell else words,
+            one_per_node=self.processes == "node",
+            patterns={name: text for name, text in self.patterns.items() if text},
+        )
+
+
+def _spells_secret(word: str) -> bool:
+    return any(looks_secret("", part) for part in re.split(r"[\s=]", word))

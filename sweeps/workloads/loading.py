@@ -1,0 +1,76 @@
+"""From the `workload` section of a config to an instance of the class that it names."""
+
+import dataclasses
+import functools
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from omegaconf import MISSING
+from pydantic import TypeAdapter, ValidationError
+
+from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.validation import describe
+from megasweep.sweeps.workloads.base import Workload
+
+_TARGET = "_target_"
+_config_dirs: list[str] = []
+
+
+def look_in(config_dir: Path | None) -> None:
+    _config_dirs[:] = [str(config_dir)] if config_dir else []
+
+
+def user_folders() -> list[str]:
+    """Where a user's modules are found, besides Python's own path."""
+    return list(dict.fromkeys([*_config_dirs, str(Path.cwd())]))
+
+
+def workload_of(section: dict[str, Any]) -> Workload:
+    fields = {key: value for key, value in section.items() if key != _TARGET}
+    target = section.get(_TARGET)
+    if not isinstance(target, str) or "." not in target.strip("."):
+        raise UsageError(f"workload={fields['name']} needs `{_TARGET}: MODULE.CLASS` in its file.")
+    kind = _class(target)
+    if unset := [key for key, value in fields.items() if value == MISSING]:
+        key = f"workload.{unset[0]}"
+        raise UsageError(f"{key} is not set. Give it a value in a config, or with {key}=VALUE.")
+    known = [field.name for field in dataclasses.fields(kind)]
+    if unknown := [key for key in fields if key not in known]:
+        raise UsageError(f"Unknown key workload.{unknown[0]}. {choices(unknown[0], known)}")
+    try:
+        return _adapter(kind).validate_python(fields)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for detail in error.errors():
+            path = ["workload", *map(str, detail["loc"][:1])]
+            problems.setdefault(path[-1], describe(path, detail))
+        raise UsageError("\n".join(problems.values())) from None
+
+
+@functools.cache
+def _adapter(kind: type[Workload]) -> TypeAdapter[Workload]:
+    return TypeAdapter(kind)
+
+
+def _class(target: str) -> type[Workload]:
+    module, _, name = target.rpartition(".")
+    before = list(sys.path)
+    try:
+        if module not in sys.modules:
+            sys.path += user_folders()
+            importlib.invalidate_caches()
+        found = getattr(importlib.import_module(module), name)
+    except Exception as error:  # whatever the user's module raises
+        raise UsageError(
+            f"workload.{_TARGET}: cannot import {target} ({type(error).__name__}: {error}). Its "
+            "module must be installed, or lie in the --config-dir or the current folder."
+        ) from None
+    finally:
+        sys.path[:] = before
+    if not (isinstance(found, type) and issubclass(found, Workload)):
+        raise UsageError(f"workload.{_TARGET}: {target} is not a subclass of megasweep.Workload.")
+    if found.program is Workload.program and found.run_maker is Workload.run_maker:
+        raise UsageError(f"workload.{_TARGET}: {target} needs a `program` method.")
+    return found

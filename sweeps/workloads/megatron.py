@@ -1,0 +1,35 @@
+"""Pretraining with Megatron, to which every shared setting applies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from megasweep.sweeps import rules
+from megasweep.sweeps.environment import Environment
+from megasweep.sweeps.records import Job
+from megasweep.sweeps.runs import RunMaker, start_job
+from megasweep.sweeps.settings import Settings
+from megasweep.sweeps.workloads.base import MakeRun, Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Megatron(Workload):
+    is_predicted: ClassVar[bool] = True
+
+    def uses(self) -> Sequence[str]:
+        return ("model", "train", "parallel", "dtype", "impl", "fp8", "data", "megatron", "parity")
+
+    def settled(self, s: Settings) -> Settings:
+        return s
+
+    def setting_reasons(self, s: Settings) -> list[str]:
+        return rules.setting_reasons(s)
+
+    def layout_rules(self) -> Mapping[str, Sequence[rules.LayoutRule]]:
+        return rules.LAYOUT_RULES
+
+    def start(self, s: Settings, environment: Environment) -> Job | None:
+        return start_job(s, environment) if s.shares_start else None
+
+    def run_maker(self, s: Settings, environment: Environment, start: Job | None) -> MakeRun:
+        return RunMaker(s, environment, start).make

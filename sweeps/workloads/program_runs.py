@@ -1,0 +1,73 @@
+"""The run of a workload that gives a `Program`."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from megasweep.sweeps.environment import Environment
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.layout import MESH_AXES, Layout, config_key
+from megasweep.sweeps.records import Run, digest
+from megasweep.sweeps.settings import Settings
+from megasweep.sweeps.trainer import find_trainer
+from megasweep.sweeps.workloads import scope
+
+
+def program_run(s: Settings, at: Layout, environment: Environment) -> Run:
+    workload, trainer = s.workload, find_trainer(None, s.image)
+    program = _as_json(vars(workload.program(s, at)), workload.name)
+    program["path"] += _folder_of(workload)
+    settings = _as_json(_settings(s, at, environment, trainer.image), workload.name)
+    labels, point = workload.labels(s), workload.chart_point(s, at, settings)
+    # Without its paths, so that moving a project keeps the completed runs.
+    identity = (program | {"path": None}, settings, labels, at, s.image and trainer.fingerprint)
+    return Run(
+        id=digest(*identity),
+        name="",
+        device=s.hardware.device,
+        argv=program["command"] or [program["entry"], json.dumps(program["arguments"])],
+        env=environment.public,
+        secret_env=sorted(environment.secret),
+        checkout=None,
+        image=trainer.image,
+        program=program,
+        work=_as_json(workload.work(s, at, settings), workload.name),
+        chart_point=_as_json(vars(point), workload.name) if point else None,
+        emulated_recipe=None,
+        start=None,
+        settings=settings,
+        peak_tflops=s.hardware.peak_tflops,
+        gpus_per_node=s.gpus_per_node,
+        **labels,
+        **at._asdict(),
+    )
+
+
+def _folder_of(workload: object) -> list[str]:
+    """A user's loose module has its ranks' code beside it."""
+    kind = type(workload)
+    return [] if "." in kind.__module__ else [str(Path(inspect.getfile(kind)).parent)]
+
+
+def _settings(
+    s: Settings, at: Layout, environment: Environment, image: str | None
+) -> dict[str, Any]:
+    chosen = {config_key(a): value for a, value in at._asdict().items() if a not in MESH_AXES}
+    uses = (*s.workload.uses(), "train.seed")
+    used = {
+        key: value
+        for key, value in (scope.shared_settings(s) | chosen).items()
+        if "." in key and not key.endswith(".name") and scope.covers(uses, key)
+        if value is not False
+    }
+    everything = used | s.workload.varied() | scope.flat("env", environment.public)
+    return {k: v for k, v in (everything | {"image": image}).items() if v is not None}
+
+
+def _as_json(content: dict[str, Any], workload: str) -> dict[str, Any]:
+    """As it will be read back from the sweep folder."""
+    try:
+        return dict(json.loads(json.dumps(content)))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"workload={workload} has a value that is not JSON: {error}.") from None

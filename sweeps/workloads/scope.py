@@ -1,0 +1,113 @@
+"""Which of the shared settings apply to a workload, and what happens to the others."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
+
+from megasweep.sweeps.files import BUILT_IN
+from megasweep.sweeps.layout import Layout, config_key
+from megasweep.sweeps.settings import Settings
+
+_SECTIONS = ("model", "train", "fp8", "data", "megatron")
+_DEFAULT_MODEL = "gpt_tiny"
+_AXES = Layout._fields[1:]
+
+
+def covers(keys: Iterable[str], key: str) -> bool:
+    """Whether `key` is one of `keys`, or lies in a section that is."""
+    return any(key == own or key.startswith(f"{own}.") for own in keys)
+
+
+def touches(keys: Iterable[str], section: str) -> bool:
+    return any(covers([section], key) for key in keys)
+
+
+def flat(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in values.items():
+        key = f"{prefix}.{name}"
+        inner = vars(value) if dataclasses.is_dataclass(value) else value
+        found |= flat(key, inner) if isinstance(inner, Mapping) else {key: value}
+    return found
+
+
+def shared_settings(s: Settings) -> dict[str, Any]:
+    """By config key, without the layout's axes."""
+    found: dict[str, Any] = {"dtype": s.dtype, "impl": s.impl, "parity": s.parity}
+    for section in _SECTIONS:
+        found |= flat(section, vars(getattr(s, section)))
+    del found["train.micro_batch_size"]
+    return found
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    config = yaml.safe_load((BUILT_IN / "config.yaml").read_text())
+    config["model"] |= yaml.safe_load((BUILT_IN / "model" / f"{_DEFAULT_MODEL}.yaml").read_text())
+    found = {"parity": config["parity"]}
+    for section in _SECTIONS:
+        found |= flat(section, config[section])
+    return found | {"model.name": _DEFAULT_MODEL, "fp8.name": "none"}
+
+
+def _resting(axis: str) -> Any:
+    if axis == "micro_batch_size":
+        return _defaults()["train.micro_batch_size"]
+    return Layout._field_defaults.get(axis, 1)
+
+
+def _unused(s: Settings) -> list[str]:
+    uses = s.workload.uses()
+    return [axis for axis in _AXES if not covers(uses, config_key(axis))]
+
+
+def without_unused_autos(s: Settings) -> Settings:
+    """`auto` is every valid value, and an axis that does not apply has only one."""
+    sections = {"parallel": s.parallel, "train": s.train}
+    changes: dict[str, dict[str, Any]] = {"parallel": {}, "train": {}}
+    for axis in _unused(s):
+        section = config_key(axis).partition(".")[0]
+        if "auto" in (given := getattr(sections[section], axis) or ()):
+            values = (_resting(axis) if value == "auto" else value for value in given)
+            changes[section][axis] = tuple(dict.fromkeys(values))
+    return dataclasses.replace(
+        s,
+        parallel=dataclasses.replace(s.parallel, **changes["parallel"]),
+        train=dataclasses.replace(s.train, **changes["train"]),
+    )
+
+
+def unused_axes(s: Settings, at: Layout) -> str | None:
+    given = [
+        f"gpus={at.gpus}, which makes dp={value},"
+        if axis == "dp" and s.parallel.dp is None
+        else f"{config_key(axis)}={str(value).lower()}"
+        for axis in _unused(s)
+        if (value := getattr(at, axis)) not in (None, _resting(axis))
+    ]
+    return "; ".join(_does_not_apply(s, setting) for setting in given) or None
+
+
+def unused_settings(s: Settings) -> list[str]:
+    uses, on_cpu = (*s.workload.uses(), "train.seed"), s.hardware.is_cpu
+    automatic = {"dtype": "fp32" if on_cpu else "bf16", "impl": "local" if on_cpu else "te"}
+    defaults = _defaults() | automatic
+    changed = {
+        key: value
+        for key, value in shared_settings(s).items()
+        if value != defaults.get(key)
+        and not covers(uses, key)
+        and (key, value) != ("parity", False)
+    }
+    for group in ("model", "fp8"):  # an option brings many keys, of which some may apply
+        if (option := changed.pop(f"{group}.name", None)) is not None:
+            changed = {key: value for key, value in changed.items() if not covers([group], key)}
+            changed |= {} if touches(uses, group) else {group: option}
+    return [_does_not_apply(s, f"{key}={value}") for key, value in changed.items()]
+
+
+def _does_not_apply(s: Settings, setting: str) -> str:
+    return f"{setting} does not apply to workload={s.workload.name}"
