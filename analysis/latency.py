@@ -74,9 +74,13 @@ class Chart:
     baseline: str
     on_cpu: bool
 
+    @property
+    def runs(self) -> list[ComparedRun]:
+        return [run for line in self.lines.values() for at in line.values() for run in at.runs]
+
     @cached_property
     def speedups(self) -> list[Speedup]:
-        baselines = self.lines[self.baseline]
+        baselines = self.lines.get(self.baseline, {})
         found = [
             Speedup(size=size, variant=variant, own=latency, baseline=baselines.get(size))
             for variant, line in self.lines.items()
@@ -104,13 +108,13 @@ def charts_of(runs: list[ComparedRun], results: Results, wrong: set[ComparedRun]
 
 def _chart(pairs: list[_Placed], telling: list[str], wrong: set[ComparedRun]) -> Chart:
     run, first = pairs[0]
-    details = (f"{key}={plain(first.context[key])}" for key in telling if key in first.context)
+    details = (f"{key}={plain(value)}" for key, value in first.context.items() if key in telling)
     variants = grouped(pairs, lambda pair: pair[1].variant)
     return Chart(
         title=", ".join([first.subject, *details]),
         size_name=first.size_name,
         lines={variant: _line(own, wrong) for variant, own in variants.items()},
-        baseline=next((place for _, place in pairs if place.is_baseline), first).variant,
+        baseline=pairs[-1][1].baseline or first.variant,
         on_cpu=run.row["device"] == "cpu",
     )
 

@@ -44,7 +44,7 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
             for run in ours
         ),
     )
-    say_speedups(findings.charts)
+    say_speedups(findings.charts, ours)
     _say_skipped([run.row for run in ours if run.was_skipped])
     failed = [run.row for run in ours if not (run.completed or run.was_skipped)]
     for row in failed:

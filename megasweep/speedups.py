@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 
-from megasweep.analysis.formats import number, significant
+from megasweep.analysis.compared_run import ComparedRun
+from megasweep.analysis.formats import significant
 from megasweep.analysis.latency import Chart, Latency, Speedup, size_text
 from megasweep.terminal import print_table, say
 
 
-def say_speedups(charts: Iterable[Chart]) -> None:
-    for chart in (chart for chart in charts if chart.speedups):
+def say_speedups(charts: Iterable[Chart], runs: Iterable[ComparedRun]) -> None:
+    """Only of the charts that hold one of `runs`: the folder may have older ones."""
+    ours = set(runs)
+    for chart in (chart for chart in charts if chart.speedups and ours.intersection(chart.runs)):
         say(f"\n{chart.title}: speed-up over {chart.baseline}")
         unit = "CPU ms" if chart.on_cpu else "ms"
         titles = [f">{chart.size_name}", "variant", f">{unit}", ">baseline's", ">speed-up"]
@@ -26,8 +29,8 @@ def _cells(speedup: Speedup) -> list[str]:
         speedup.variant,
         _milliseconds(speedup.own),
         _milliseconds(speedup.baseline),
-        number(ratio and ratio.value, ".2f"),
-        f"{ratio.low:.2f} to {ratio.high:.2f}" if ratio and ratio.high else "",
+        significant(ratio.value) if ratio else "",
+        f"{significant(ratio.low)} to {significant(ratio.high)}" if ratio and ratio.high else "",
         speedup.remark,
     ]
 

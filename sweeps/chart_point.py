@@ -13,4 +13,4 @@ class ChartPoint:
     size_name: str | None
     size: float | None
     variant: str
-    is_baseline: bool = False  # without any, the first variant is
+    baseline: str | None = None  # the variant that speed-ups are over; by default the first

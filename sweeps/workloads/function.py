@@ -111,7 +111,7 @@ class Function(Workload):
             size_name=self.size,
             size=self.params[self.size] if self.size else None,
             variant=variant,
-            is_baseline=_word(self.baseline) == variant,
+            baseline=None if self.baseline is None else _word(self.baseline),
         )
 
     @property
