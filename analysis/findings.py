@@ -35,9 +35,7 @@ class Findings:
 
     @cached_property
     def charts(self) -> list[Chart]:
-        checks = self.judgement.by_run.items()
-        wrong = {run for run, own in checks if any(check.verdict == "fail" for check in own)}
-        return charts_of(self.runs, self.results, wrong)
+        return charts_of(self.runs, self.results)
 
     @cached_property
     def standings(self) -> dict[ComparedRun, Standing]:

@@ -21,7 +21,10 @@ class Latency:
     """Of one variant at one size, in milliseconds."""
 
     runs: list[ComparedRun]  # one for each seed
-    failed_check: bool
+
+    @property
+    def failed_check(self) -> bool:
+        return any(not check["passed"] for run in self.runs for check in run.row["checks"] or ())
 
     @cached_property
     def ms(self) -> Estimate | None:
@@ -90,8 +93,7 @@ class Chart:
         return sorted(found, key=lambda speedup: speedup.size or 0)
 
 
-def charts_of(runs: list[ComparedRun], results: Results, wrong: set[ComparedRun]) -> list[Chart]:
-    """`wrong` holds the runs that failed a check."""
+def charts_of(runs: list[ComparedRun], results: Results) -> list[Chart]:
     latest = {run.row["run_id"]: run for run in runs if not run.is_past}
     placed = [
         (latest[run_id], ChartPoint(**planned.chart_point))
@@ -102,27 +104,26 @@ def charts_of(runs: list[ComparedRun], results: Results, wrong: set[ComparedRun]
     for of_subject in grouped(placed, lambda pair: (pair[1].subject, pair[1].size_name)).values():
         telling = varying_keys([place.context for _, place in of_subject])
         alike = grouped(of_subject, lambda pair: fingerprint(pair[1].context))
-        charts += [_chart(pairs, telling, wrong) for pairs in alike.values()]
+        charts += [_chart(pairs, telling) for pairs in alike.values()]
     return charts
 
 
-def _chart(pairs: list[_Placed], telling: list[str], wrong: set[ComparedRun]) -> Chart:
+def _chart(pairs: list[_Placed], telling: list[str]) -> Chart:
     run, first = pairs[0]
     details = (f"{key}={plain(value)}" for key, value in first.context.items() if key in telling)
     variants = grouped(pairs, lambda pair: pair[1].variant)
     return Chart(
         title=", ".join([first.subject, *details]),
         size_name=first.size_name,
-        lines={variant: _line(own, wrong) for variant, own in variants.items()},
+        lines={variant: _line(own) for variant, own in variants.items()},
         baseline=pairs[-1][1].baseline or first.variant,
         on_cpu=run.row["device"] == "cpu",
     )
 
 
-def _line(pairs: list[_Placed], wrong: set[ComparedRun]) -> dict[float | None, Latency]:
+def _line(pairs: list[_Placed]) -> dict[float | None, Latency]:
     by_size = grouped(sorted(pairs, key=lambda pair: pair[1].size or 0), lambda pair: pair[1].size)
-    runs = {size: _newest_of_each_seed(own) for size, own in by_size.items()}
-    return {size: Latency(own, not wrong.isdisjoint(own)) for size, own in runs.items()}
+    return {size: Latency(_newest_of_each_seed(own)) for size, own in by_size.items()}
 
 
 def _newest_of_each_seed(pairs: list[_Placed]) -> list[ComparedRun]:

@@ -63,7 +63,7 @@ def find(reference: str) -> Function:
         raise FunctionError(
             f"{error.name} is not installed for {sys.executable}, and {reference} needs it. "
             "Install it, or add its folder to PYTHONPATH."
-        ) from error
+        ) from None
     for part in name.split("."):
         if not hasattr(found, part):
             raise FunctionError(f"{source} has no {name}. {_functions_in(found)}")
