@@ -43,6 +43,14 @@ class _Audit(BaseModel):
     unequal: list[_Unequal]
 
 
+class _OwnCheck(BaseModel):
+    name: str
+    passed: bool
+    message: str
+    difference: float | None
+    tolerance: float | None
+
+
 class SavedRun(BaseModel):
     """Columns of `Results.runs`. Listed, so that the format cannot change along with those."""
 
@@ -53,7 +61,7 @@ class SavedRun(BaseModel):
     dialect: str | None = None
     model: str | None = None
     hardware: str | None = None
-    device: Literal["cuda", "cpu"] | None = None
+    device: Literal["cuda", "cpu", "neuron"] | None = None
     gpus: _Size | None = None
     dp: _Size | None = None
     tp: _Size | None = None
@@ -85,6 +93,10 @@ class SavedRun(BaseModel):
     peak_memory_is_early: bool | None = None
     differs_from_plan: str | None = None
     audit: _Audit | None = None
+    workload: str | None = None
+    work: dict[str, JsonValue] | None = None
+    checks: list[_OwnCheck] | None = None
+    first_call_ms: _Amount | None = None
     settings: dict[str, JsonValue] = {}
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}

@@ -76,6 +76,9 @@ model:
   moe_ffn_hidden_size: null # ffn_hidden_size
   moe_shared_expert_intermediate_size: null
   moe_layer_freq: null # every layer; N for every Nth, or a list of 0 and 1
+  # Only for workload=t5_encoder:
+  source: null # a Hugging Face model, or a folder
+  gated: false # the feed-forward of T5 v1.1
 
 train:
   micro_batch_size: 2 # a value, a list or auto
@@ -178,7 +181,7 @@ tune: # only for `megasweep tune`
   finalists: 3 # the most layouts that are repeated
   repeats: 3 # the seeds that each of them runs on
 
-sharding: {} # more rules for `explain`, such as embed: dp
+sharding: {} # more rules for `explain` and for a T5 encoder, such as embed: dp
 
 env:
   CUDA_DEVICE_MAX_CONNECTIONS: 1 # Megatron requires it for tensor parallelism

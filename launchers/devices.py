@@ -31,7 +31,7 @@ def usable_gpus(wanted: Sequence[str] | None) -> list[Gpu]:
 
 def check_machine(gpus: Sequence[Gpu], hardware: Sequence[Hardware], jobs: Sequence[Job]) -> None:
     """Refuse jobs that could never start, or whose results would carry another GPU's name."""
-    for planned in (h for h in hardware if not h.is_cpu):
+    for planned in (h for h in hardware if h.device == "cuda"):
         if not gpus:
             raise UsageError(
                 f"hardware={planned.name} needs a GPU, and nvidia-smi shows none here. "
@@ -45,7 +45,7 @@ def check_machine(gpus: Sequence[Gpu], hardware: Sequence[Hardware], jobs: Seque
                     "Use hardware=auto, or choose GPUs of one kind with launcher.devices=[0,1]."
                 )
     for job in jobs:
-        if job.device != "cpu" and job.gpus > len(gpus):
+        if job.device == "cuda" and job.gpus > len(gpus):
             raise UsageError(f"{job.name} needs {job.gpus} GPUs, and {len(gpus)} can be used here.")
 
 
@@ -60,7 +60,7 @@ class Devices:
 
     def lend(self, job: Job) -> list[str] | None:
         """The job's CUDA_VISIBLE_DEVICES, or None if it has to wait."""
-        if job.device == "cpu":
+        if job.device != "cuda":
             needed = min(job.gpus * threads_per_rank(job), self._cores)  # a larger job runs alone
             needed = self._cores if job.is_timed else needed  # a neighbour would slow it down
             if sum(self._cores_lent.values()) + needed > self._cores:

@@ -81,7 +81,8 @@ def run_locally(plan: Plan, finish: Callable[[SweepFolder, Sequence[Run]], int] 
 
 
 def _prepare(plan: Plan, jobs: list[Job]) -> tuple[Devices, TrainerCommand]:
-    gpus = usable_gpus(plan.launcher.devices) if any(job.device != "cpu" for job in jobs) else []
+    needs_gpus = any(job.device == "cuda" for job in jobs)
+    gpus = usable_gpus(plan.launcher.devices) if needs_gpus else []
     wanted = {job.hardware for job in jobs if isinstance(job, Run)}
     check_machine(gpus, [hardware for hardware in plan.hardware if hardware.name in wanted], jobs)
     return Devices(gpus), TrainerCommand.prepare(SweepFolder(plan.out), plan.launcher, jobs, say)

@@ -37,8 +37,9 @@ AXIS_FLAGS = {
     "tp_comm_overlap": "tp_comm_overlap",
     "attention_backend": "attention_backend",
 }
+_MODEL_FLAGS = [f for f in dataclasses.fields(Model) if f.name not in ("name", "source", "gated")]
 FLAG_HOMES = {
-    **{f.name: f"model.{f.name}" for f in dataclasses.fields(Model) if f.name != "name"},
+    **{f.name: f"model.{f.name}" for f in _MODEL_FLAGS},
     **{f.name: f"train.{f.name}" for f in dataclasses.fields(Train)},
     **{f"fp8_{key}": f"fp8.{key}" for key in ("margin", "amax_history_len", "amax_compute_algo")},
     **{flag: f"parallel.{axis}" for axis, flag in AXIS_FLAGS.items()},
@@ -48,7 +49,7 @@ _SHORTHANDS = {
     "use_rotary_position_embeddings": ("model.position_embedding_type", "rope"),
 }
 _SWITCHES = {
-    *(f.name for f in dataclasses.fields(Model) if f.type is bool),
+    *(f.name for f in _MODEL_FLAGS if f.type is bool),
     *(
         "use_distributed_optimizer",
         "overlap_grad_reduce",

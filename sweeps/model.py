@@ -61,6 +61,9 @@ class Model:
     moe_ffn_hidden_size: Positive | None = None
     moe_shared_expert_intermediate_size: Positive | None = None
     moe_layer_freq: _LayerPattern | None = None
+    # These two are for a T5 encoder, and Megatron takes neither.
+    source: str | None = None
+    gated: bool = False
 
     @property
     def positions(self) -> int:

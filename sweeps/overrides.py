@@ -31,7 +31,7 @@ _ONE_TEXT = re.compile(
     r"|launcher\.(partition|account|qos|constraint|exclude|python|mounts|setup|srun|devices)"
 )
 _MAYBE_TEXT = (*_OPEN_SECTIONS, "workload.", "model.moe_layer_freq")
-_PATHS = ("data.path", "megatron.path", "image")
+_PATHS = ("data.path", "megatron.path", "model.source", "image")
 _HYDRA_SYNTAX = re.compile(r"""null$|['"\[{]|\w+\(""")
 _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{]*})")
 _COMMA_BLEND = re.compile(r"[\d.]+,[^,]*[^\d.,][^,]*(,[\d.]+,[^,]+)+")

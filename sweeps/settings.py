@@ -151,7 +151,7 @@ class Fp8:
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     name: str
-    device: Literal["cuda", "cpu"]
+    device: Literal["cuda", "cpu", "neuron"]
     compute_capability: Amount | None
     memory_gb: Amount | None
     peak_tflops: Amount | None

@@ -96,11 +96,11 @@ class Site:
 
     def shape(self, job: Job) -> Shape:
         """The fewest nodes over which the ranks spread evenly."""
-        on_cpu = job.device == "cpu"
-        most = self.launcher.gpus_per_node or (job.gpus if on_cpu else self._most_gpus)
+        no_gpus = job.device != "cuda"
+        most = self.launcher.gpus_per_node or (job.gpus if no_gpus else self._most_gpus)
         nodes = next(n for n in divisors(job.gpus) if n >= math.ceil(job.gpus / most))
         ranks = job.gpus // nodes
-        if on_cpu:
+        if no_gpus:
             return Shape(nodes, 0, ranks * threads_per_rank(job))
         return Shape(nodes, ranks, ranks * self.launcher.cpus_per_gpu)
 

@@ -25,7 +25,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, required=True)
     parser.add_argument("--nodes", type=int, default=1, help="spread over this many srun tasks")
-    parser.add_argument("--device", choices=["cuda", "cpu"], required=True)
+    parser.add_argument("--device", choices=["cuda", "cpu", "neuron"], required=True)
     parser.add_argument("--workload", required=True, help="its name, for the log")
     parser.add_argument("--serve", type=int, metavar="FD", help="only import, for --warm clients")
     parser.add_argument("--serve-at", metavar="SOCKET", help="likewise, on a socket of its own")
@@ -52,6 +52,7 @@ def _call(program: dict[str, Any]) -> None:
 def _become(command: list[str]) -> None:
     words = [_LATE_VALUE.sub(lambda found: os.environ[found[1]], word) for word in command]
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # or its steps would be logged only at the end
+    os.environ.pop("PYTHONSAFEPATH", None)  # the launcher's; a script imports from its own folder
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
     try:
         os.execvp(words[0], words)

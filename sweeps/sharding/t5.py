@@ -2,30 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.model import Model
 from megasweep.sweeps.sharding.collectives import traffic_of
 from megasweep.sweeps.sharding.rules import RULES, Sharding, extended
 from megasweep.sweeps.sharding.tensors import Operation, Tensor, activation, weight
 
 _BUCKETS = 32  # of relative positions, in every published T5
 _RUNNABLE = {"embed": ("dp",), "input_vocab": ("dp", "tp")}
-
-
-class Sizes(Protocol):
-    @property
-    def hidden_size(self) -> int: ...
-    @property
-    def num_attention_heads(self) -> int: ...
-    @property
-    def kv_channels(self) -> int: ...
-    @property
-    def ffn_hidden_size(self) -> int: ...
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def gated(self) -> bool: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +34,10 @@ def t5_table(additions: Mapping[str, object]) -> dict[str, tuple[str, ...]]:
     return table
 
 
-def t5_plan(sizes: Sizes, additions: Mapping[str, object], *, dp: int, tp: int) -> dict[str, Split]:
+def t5_plan(model: Model, additions: Mapping[str, object], *, dp: int, tp: int) -> dict[str, Split]:
     """By the last part of a module's name in transformers."""
     sharding = Sharding(sizes={"dp": dp, "tp": tp}, table=t5_table(additions))
-    return {op.name: _split(op, sharding) for op in _operations(sizes, batch=dp)}
+    return {op.name: _split(op, sharding) for op in _operations(model, batch=dp)}
 
 
 def _split(operation: Operation, sharding: Sharding) -> Split:
@@ -76,25 +62,25 @@ def _stored_dimension(held: Tensor, axis: str) -> int:
     return [name for name in held.axes if name != "head_size"].index(axis)
 
 
-def _operations(sizes: Sizes, batch: int) -> list[Operation]:
+def _operations(model: Model, batch: int) -> list[Operation]:
     """Those that have a weight. The sequence is never split, so its length does not matter."""
-    embed, mlp = sizes.hidden_size, sizes.ffn_hidden_size
-    heads = {"heads": sizes.num_attention_heads, "head_size": sizes.kv_channels}
+    embed, mlp = model.hidden_size, model.ffn
+    heads = {"heads": model.num_attention_heads, "head_size": model.head_size}
     tokens = Tensor("tokens", "index", ("batch", "sequence"), (batch, 1))
     buckets = Tensor("buckets", "index", ("sequence",), (1,))
     hidden = activation("hidden", batch=batch, sequence=1, activation_embed=embed)
     by_head = activation("heads", batch=batch, sequence=1, **heads)
     wide = activation("wide", batch=batch, sequence=1, mlp=mlp)
-    bias = activation("bias", sequence=1, heads=sizes.num_attention_heads)
+    bias = activation("bias", sequence=1, heads=model.num_attention_heads)
 
     def step(
         name: str, kind: Literal["product", "lookup", "norm"], given: Tensor, made: Tensor, **w: int
     ) -> Operation:
         return Operation(name, kind, (given, weight(f"{name}.weight", **w)), made)
 
-    widening = ("wi_0", "wi_1") if sizes.gated else ("wi",)
+    widening = ("wi_0", "wi_1") if model.gated else ("wi",)
     return [
-        step("embed_tokens", "lookup", tokens, hidden, input_vocab=sizes.vocab_size, embed=embed),
+        step("embed_tokens", "lookup", tokens, hidden, input_vocab=model.vocab_size, embed=embed),
         step("layer_norm", "norm", hidden, hidden, embed=embed),
         *(step(name, "product", hidden, by_head, **heads, embed=embed) for name in "qkv"),
         step(
@@ -103,7 +89,7 @@ def _operations(sizes: Sizes, batch: int) -> list[Operation]:
             buckets,
             bias,
             position=_BUCKETS,
-            heads=sizes.num_attention_heads,
+            heads=model.num_attention_heads,
         ),
         step("o", "product", by_head, hidden, embed=embed, **heads),
         *(step(name, "product", hidden, wide, mlp=mlp, embed=embed) for name in widening),

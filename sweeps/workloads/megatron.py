@@ -1,6 +1,6 @@
 """Pretraining with Megatron, to which every shared setting applies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,7 +23,9 @@ class Megatron(Workload):
         return s
 
     def setting_reasons(self, s: Settings) -> list[str]:
-        return rules.setting_reasons(s)
+        if s.model.source:
+            return [f"model={s.model.name} is a T5 encoder; time it with workload=t5_encoder"]
+        return [*_not_for_megatron(s), *rules.setting_reasons(s)]
 
     def layout_rules(self) -> Mapping[str, Sequence[rules.LayoutRule]]:
         return rules.LAYOUT_RULES
@@ -33,3 +35,10 @@ class Megatron(Workload):
 
     def run_maker(self, s: Settings, environment: Environment, start: Job | None) -> MakeRun:
         return RunMaker(s, environment, start).make
+
+
+def _not_for_megatron(s: Settings) -> Iterator[str]:
+    if s.model.gated:
+        yield "model.gated is for a T5 encoder; Megatron's gated feed-forward is model.swiglu"
+    if s.hardware.device == "neuron":
+        yield f"Megatron does not run on hardware={s.hardware.name}; choose a GPU or cpu"

@@ -15,7 +15,8 @@ from .sharding import release_memory, shard
 from .spec import Spec
 
 
-def run(spec: Spec) -> None:
+def run(**settings: Any) -> None:
+    spec = Spec(**settings)
     torch.set_grad_enabled(False)
     mesh = _join(spec)
     inputs = inputs_of(spec, mesh["dp"].get_local_rank())
@@ -25,7 +26,6 @@ def run(spec: Spec) -> None:
     _report_parity(spec, largest_difference(spec, inputs, measured.output, mesh))
     distributed.barrier()  # rank 0 serves the rendezvous, and must not leave first
     distributed.destroy_process_group()
-    timing.report_done()
 
 
 def _join(spec: Spec) -> Any:

@@ -27,16 +27,26 @@ ROUNDED = {
     "gpt3_175b": 175e9,
 }
 UNPUBLISHED = ("gpt_tiny", "llama_tiny", "moe_tiny")  # real ranks count these
+# What transformers builds as a T5EncoderModel.
+ENCODERS = {"t5_small": 35_330_816, "flan_t5_small": 35_332_800, "t5_v1_1_xxl": 4_762_310_656}
 
 
 def model(name, *overrides):
     return model_of(plan([f"model={name}", "hardware=h100", *overrides]).runs[0])
 
 
+def encoder_parameters(name):
+    m = model(name, "workload=t5_encoder")
+    widths = 4 * m.num_attention_heads * m.head_size + (2 + m.gated) * m.ffn + 2
+    return m.hidden_size * (m.vocab_size + m.num_layers * widths + 1) + 32 * m.num_attention_heads
+
+
 @pytest.mark.parametrize("file", sorted(ROOT.glob("conf/model/*.yaml")), ids=lambda f: f.stem)
 def test_every_model_has_its_published_count(file):
     if file.stem in EXACT:
         assert model(file.stem).parameters == EXACT[file.stem]
+    elif file.stem in ENCODERS:
+        assert encoder_parameters(file.stem) == ENCODERS[file.stem]
     elif file.stem not in UNPUBLISHED:
         assert model(file.stem).parameters == pytest.approx(ROUNDED[file.stem], rel=0.02)
 
