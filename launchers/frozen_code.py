@@ -27,9 +27,9 @@ if __name__ == "__main__":
 
 @functools.cache
 def _files() -> dict[str, str]:
-    sources = sorted((_PACKAGE / "workloads").glob("*.py"))
+    sources = sorted((_PACKAGE / "workloads").rglob("*.py"))
     return {"__main__.py": _MAIN, "megasweep/__init__.py": ""} | {
-        f"megasweep/workloads/{source.name}": source.read_text() for source in sources
+        f"megasweep/{source.relative_to(_PACKAGE)}": source.read_text() for source in sources
     }
 
 
