@@ -34,8 +34,10 @@ def time_function(
     max_seconds: float | None,
 ) -> None:
     offered = {"seed": seed, "device": device, **params}
-    call = _Call(find(function), find(inputs), params, offered)
-    checker = find(check) if check else None
+    timed, checker = find(function), find(check) if check else None
+    only_checked = _named(checker) - _taken(timed, params).keys() if checker else set()
+    passed = {name: value for name, value in params.items() if name not in only_checked}
+    call = _Call(timed, find(inputs), passed, offered)
     call.prepare()
     timing = time_calls(
         call,
@@ -126,14 +128,20 @@ class _Call:
 
 def _taken(function: Function, offered: Mapping[str, Any]) -> dict[str, Any]:
     """Those that it has a parameter for; all, if it takes `**kwargs`."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # some built-in functions do not say
-        return {}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return dict(offered)
-    names = {parameter.name for parameter in parameters if parameter.kind in _BY_NAME}
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters(function))
+    names = offered.keys() if takes_all else _named(function)
     return {name: value for name, value in offered.items() if name in names}
+
+
+def _named(function: Function) -> set[str]:
+    return {parameter.name for parameter in _parameters(function) if parameter.kind in _BY_NAME}
+
+
+def _parameters(function: Function) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # some built-in functions do not say
+        return []
 
 
 def _seed_everything(seed: int) -> None:

@@ -23,6 +23,7 @@ def is_last(output, n): return output == n - 1
 def words(output): return f"{output} is wrong"
 def asserts(output): assert output < 0, "not negative"
 def silent(output): pass
+def is_below(output, limit): return output < limit
 """
 
 
@@ -51,6 +52,11 @@ def timed(tmp_path, capsys):
 def test_parameters_that_the_builder_does_not_take_go_to_the_function(timed):
     seen, _ = timed("record", "keywords", params={"n": 2, "mode": "fast"})
     assert seen == [((), {"n": 2, "seed": 1, "mode": "fast"})] * 5
+
+
+def test_a_parameter_may_be_for_the_check_alone(timed):
+    _, lines = timed("consume", "items", "is_below", params={"n": 9, "limit": 5})
+    assert lines["check"]["passed"]
 
 
 def test_the_seed_decides_the_inputs(timed):
