@@ -54,6 +54,11 @@ class ComparedRun:
         return bool(self.row["status"] == "completed")
 
     @property
+    def is_call(self) -> bool:
+        """Whether its steps are timed calls, and no training."""
+        return bool(self.row["dialect"] == "timing")
+
+    @property
     def was_skipped(self) -> bool:
         return bool(self.row["status"] == "skipped")
 
@@ -70,6 +75,8 @@ class ComparedRun:
     @cached_property
     def variant(self) -> str:
         row = self.row
+        if row["work"] is not None:  # what is empty does not apply
+            return variant_name(row["dtype"], row["impl"], row["fp8"], False)
         name = variant_name(
             row["dtype"] or "?", row["impl"] or "?", row["fp8"], row["fp8_emulated"]
         )

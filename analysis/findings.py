@@ -77,7 +77,8 @@ def _judged(runs: list[ComparedRun], histories: list[History], tolerances: Toler
     """The latest runs. One that has no other reference is held to the first of its history."""
     latest = [run for run in runs if not run.is_past]
     judgement = check_runs(latest, tolerances)
-    alone = {run for check in judgement.checks if not check.reference for run in check.subject.runs}
+    unpaired = (c for c in judgement.checks if not (c.reference or c.subject.has_no_loss))
+    alone = {run for check in unpaired for run in check.subject.runs}
     firsts = [
         run
         for history in histories

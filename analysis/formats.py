@@ -9,7 +9,15 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def number(value: Any, spec: str = ",.0f") -> str:
-    return "" if value is None or value != value else format(value, spec)
+    """`spec` is Python's, or `ms` for a time."""
+    if value is None or value != value:
+        return ""
+    return milliseconds(value) if spec == "ms" else format(value, spec)
+
+
+def milliseconds(value: float) -> str:
+    """To a tenth, and with at least three digits."""
+    return significant(value) if 0 < value < 10 else f"{value:,.1f}"
 
 
 def significant(value: float | None) -> str:

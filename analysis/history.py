@@ -86,7 +86,7 @@ class History:
 def _settled_loss(configuration: Configuration) -> float:
     """Over the second half of the steps, as verdicts take it."""
     curves = [run.losses.to_numpy() for run in configuration.runs]
-    return statistics.fmean(curve[len(curve) // 2 :].mean() for curve in curves)
+    return statistics.fmean(c[len(c) // 2 :].mean() if len(c) else 0 for c in curves)
 
 
 def _step_ms(configuration: Configuration) -> float:
@@ -110,7 +110,9 @@ def histories_of(runs: list[ComparedRun]) -> list[History]:
     found = [
         Occasion(names[Path(own[0].row["origin"])], position, configuration)
         for position, own in enumerate(origins)
-        for configuration in configurations(r for r in own if r.completed and not r.losses.empty)
+        for configuration in configurations(
+            run for run in own if run.completed and (run.is_call or not run.losses.empty)
+        )
         if not configuration.generation
     ]
     by_origin = grouped(found, lambda occasion: occasion.position).values()

@@ -112,11 +112,12 @@ def _chart(pairs: list[_Placed], telling: list[str]) -> Chart:
     run, first = pairs[0]
     details = (f"{key}={plain(value)}" for key, value in first.context.items() if key in telling)
     variants = grouped(pairs, lambda pair: pair[1].variant)
+    named = (point.baseline for _, point in reversed(pairs) if point.baseline is not None)
     return Chart(
         title=", ".join([first.subject, *details]),
         size_name=first.size_name,
         lines={variant: _line(own) for variant, own in variants.items()},
-        baseline=pairs[-1][1].baseline or first.variant,
+        baseline=next(named, first.variant),
         on_cpu=run.row["device"] == "cpu",
     )
 

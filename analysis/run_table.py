@@ -29,8 +29,9 @@ class Column:
 
 _FIGURES = (
     Column("rank", "Rank", "d"),
-    Column("step_ms_median", "Step (ms)", ",.1f"),
-    Column("step_ms_low", "95% interval", ",.1f"),
+    Column("step_ms_median", "Step (ms)", "ms"),
+    Column("step_ms_low", "95% interval", "ms"),
+    Column("first_call_ms", "First call (ms)", "ms"),
     Column("pred_step_time_s", "Predicted step (ms)", ",.1f", scale=1000),
     Column("pred_step_time_error", "Step error", "+z.0%"),
     Column("speedup", "Speed\N{NON-BREAKING HYPHEN}up", ".2f"),
@@ -49,7 +50,7 @@ _FIGURES = (
 
 def _mark(key: str, row: Row) -> str:
     if key == "step_ms_low":
-        return f" to {row['step_ms_high']:,.1f}"
+        return f" to {number(row['step_ms_high'], 'ms')}"
     if key == "rank" and row["tied"]:
         return " (tie)"
     if key == "peak_memory_mb" and row["peak_memory_is_early"]:
@@ -75,14 +76,16 @@ def columns_for(rows: list[Row]) -> list[Column]:
     if all(row["device"] == "cpu" for row in rows):
         per_rank = (replace(c, title=c.title.replace("GPU", "rank")) for c in figures)
         figures = [column for column in per_rank if column.key != "tflops_per_gpu"]
+    if all(row["dialect"] == "timing" for row in rows):
+        figures = [replace(c, title=c.title.replace("Step", "Latency")) for c in figures]
     if not any(row["pred_fits"] or row["peak_memory_mb"] for row in rows):  # nothing to hold it to
         figures = [column for column in figures if column.key != "pred_peak_mem_gb"]
     keys = dict.fromkeys(key for row in rows for key in row)
-    others = ["model", "hardware", "image", "parity", *(key for key in keys if "." in key)]
+    others = ["workload", "model", "hardware", "image", "parity", *(key for key in keys if "." in key)]
     return [
         Column("name", "Run"),
         Column("status", "Status"),
-        *[Column("verdict", "Verdict")] * (len(rows) > 1),
+        *[Column("verdict", "Verdict")] * (len(rows) > 1 or rows[0]["dialect"] == "timing"),
         *[Column("origin", "Sweep")] * (len({row["name"] for row in rows}) < len(rows)),
         *[Column("group", "Group", "d")] * varies("group"),
         *map(setting, filter(varies, _AXES)),

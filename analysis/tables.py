@@ -12,7 +12,7 @@ from megasweep.analysis.ranking import Standing
 from megasweep.analysis.timing import Estimate
 from megasweep.sweeps.records import Rejected
 
-_NESTED = ("settings", "versions", "arguments", "environment", "audit")
+_NESTED = ("settings", "versions", "arguments", "environment", "audit", "work", "checks")
 _TWIN_COLUMNS = (
     *("run_id", "name", "fp8", "status", "twin_id", "twin", "twin_status"),
     *("step_ms_median", "twin_step_ms_median", "speedup", "speedup_low", "speedup_high", "tied"),

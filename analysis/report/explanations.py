@@ -23,12 +23,8 @@ class Explained:
 
 def runs_to_explain(findings: Findings) -> list[ComparedRun]:
     """Of each model, the fastest on the most GPUs, or its only run. A plain log has no plan."""
-    planned = (
-        run
-        for run in findings.runs
-        if run.row["run_id"]
-        in {key for key, run in findings.results.planned.items() if not run.program}
-    )
+    of_megatron = {key for key, run in findings.results.planned.items() if not run.program}
+    planned = (run for run in findings.runs if run.row["run_id"] in of_megatron)
     chosen = []
     for runs in grouped(planned, lambda run: run.row["model"]).values():
         ranked = [run for run in runs if run in findings.standings]

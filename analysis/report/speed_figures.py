@@ -6,6 +6,7 @@ from matplotlib.ticker import PercentFormatter
 
 from megasweep.analysis.compared_run import ComparedRun
 from megasweep.analysis.comparison import Group, grouped, simplest_first
+from megasweep.analysis.formats import milliseconds
 from megasweep.analysis.ranking import Contest
 from megasweep.analysis.report.svg import COLOURS, MUTED, drawn, label, looks, shortened
 from megasweep.analysis.scaling import Series
@@ -75,13 +76,13 @@ def spread_figure(contests: list[Contest]) -> str | None:
     rows = np.arange(len(runs))
 
     def draw(figure: Figure) -> None:
-        axes = figure.add_subplot(xlabel="step time (ms)")
+        axes = figure.add_subplot(xlabel="latency (ms)" if runs[0].is_call else "step time (ms)")
         axes.hlines(rows, least, np.minimum(most, edge), MUTED, linewidth=0.8, label="min to max")
         axes.hlines(rows, lower, np.minimum(upper, edge), COLOURS[5], lw=6, label="middle half")
         axes.plot(median, rows, "|", color="#000000", markersize=9, label="median")
         axes.plot(p99[p99 <= edge], rows[p99 <= edge], "x", color=COLOURS[4], label="p99")
         for row in rows[most > edge]:
-            axes.annotate(f" max {most[row]:,.0f}", (edge, row), va="center", fontsize=8)
+            axes.annotate(f" max {milliseconds(most[row])}", (edge, row), va="center", fontsize=8)
         axes.set_yticks(rows, map(label, runs))
         axes.set_ylim(len(runs) - 0.5, -0.5)
         figure.legend(loc="outside upper right", ncols=4)

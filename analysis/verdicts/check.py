@@ -9,6 +9,7 @@ from megasweep.analysis.verdicts.configurations import SEED, Configuration, conf
 from megasweep.analysis.verdicts.likeness import differences, listed
 from megasweep.analysis.verdicts.losses import judge_loss
 from megasweep.analysis.verdicts.mishaps import faults, skipped_runs
+from megasweep.analysis.verdicts.own_checks import judge_output
 from megasweep.analysis.verdicts.patterns import pattern
 from megasweep.analysis.verdicts.records import Check, Judgement, Verdict
 from megasweep.analysis.verdicts.tolerances import Tolerances
@@ -33,12 +34,16 @@ def check_runs(
 ) -> Judgement:
     runs = list(runs)
     left_out = skipped_runs(runs) | _copies(runs)
-    everything = configurations(run for run in runs if run not in left_out)
+    kinds = grouped(configurations(r for r in runs if r not in left_out), lambda c: c.has_no_loss)
+    everything = kinds.get(False, [])
+    outputs = [Check("output", c, None, judge_output(c)) for c in kinds.get(True, [])]
     if reference is None:
         families = grouped(everything, lambda c: fingerprint(c.training)).values()
         checks = [check for family in families for check in _check_family(family, tolerances)]
     else:
         _refuse_skipped(reference, runs)
+        if outputs and not everything:
+            raise UsageError("These runs have no loss to hold to a reference. Leave it out.")
         chosen = _holder_of(reference, everything)
         checks = [_check(c, None if c is chosen else chosen, tolerances) for c in everything]
     in_use = {check.reference for check in checks}
@@ -49,9 +54,10 @@ def check_runs(
         if check.subject not in references
     ]
     verdicts = dict.fromkeys(references, Verdict.PASS) | {c.subject: c.verdict for c in checks}
+    verdicts |= {check.subject: check.verdict for check in outputs}
     disputed = _disputed(checks)
     return Judgement(
-        checks=[_noted(check, _UNCONFIRMED) if check in disputed else check for check in checks],
+        checks=[_noted(c, _UNCONFIRMED) if c in disputed else c for c in checks] + outputs,
         patterns=[]
         if any(c.kind == "layout" for c in disputed)
         else list(filter(None, [pattern(verdicts)])),

@@ -100,7 +100,8 @@ def _rulings(
         message = f"The old run is no reference. {faults[0]}"
         yield "run", Ruling(Verdict.INCONCLUSIVE, message, remedy="Renew the old side.")
         return
-    yield "loss", loss
+    if not old.has_no_loss:
+        yield "loss", loss
     yield "step_time", judge_step_time(new, old, tolerances)
     yield "memory", judge_memory(new, old, tolerances)
     if twin := twins.get(new):

@@ -16,6 +16,7 @@ from megasweep.analysis.comparison import (
     decides_training,
     fingerprint,
     grouped,
+    model_settings,
     model_stand_in,
 )
 from megasweep.analysis.timing import Estimate
@@ -42,6 +43,17 @@ class Configuration:
     @property
     def is_described(self) -> bool:
         return UNDESCRIBED not in self.settings
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether it comes from a sweep, which knows all its settings."""
+        return "parity" in self.settings or self.first.row["work"] is not None
+
+    @property
+    def has_no_loss(self) -> bool:
+        """By its nature, unlike Megatron's run that has yet to log one."""
+        has_own_work = self.first.row["work"] is not None
+        return self.first.is_call or (has_own_work and all(r.losses.empty for r in self.runs))
 
     @cached_property
     def pace(self) -> Estimate | None:
@@ -73,12 +85,14 @@ class Configuration:
     @cached_property
     def training(self) -> dict[str, Any]:
         """What makes it another model, or trains it otherwise."""
+        if self.first.row["work"] is not None:
+            return model_settings(self.first.row)
         return {key: value for key, value in self.settings.items() if shapes_training(key)}
 
     @cached_property
     def means(self) -> dict[str, Any]:
         """The ways of doing the same, apart from the layout and the precision."""
-        return {k: v for k, v in self.settings.items() if not (shapes_training(k) or _of_fp8(k))}
+        return {k: v for k, v in self.settings.items() if not (k in self.training or _of_fp8(k))}
 
     @cached_property
     def recipe(self) -> dict[str, Any]:

@@ -4,14 +4,14 @@ import statistics
 from dataclasses import replace
 
 from megasweep.analysis.compared_run import ComparedRun
-from megasweep.analysis.formats import percent, signed_percent
+from megasweep.analysis.formats import milliseconds, percent, signed_percent
 from megasweep.analysis.timing import Estimate
 from megasweep.analysis.verdicts.configurations import Configuration
 from megasweep.analysis.verdicts.likeness import differences, listed
 from megasweep.analysis.verdicts.records import Evidence, Ruling, Verdict
 from megasweep.analysis.verdicts.tolerances import Tolerances
 
-_WORK = ("model.", "train.global_batch_size")
+_WORK = ("model.", "train.global_batch_size", "workload.")
 _LEAVE_OUT = "Compare like with like, or leave this gate out with --gate."
 _LONGER = "Time more steps, on a quiet machine."
 
@@ -28,13 +28,14 @@ def judge_step_time(
     if ours is None:
         return Ruling(Verdict.INCONCLUSIVE, "It has no step time.", remedy="Let it complete.")
     device = new.first.row["device"]
-    step = "A step on the CPU" if device == "cpu" else "A step"
-    what = f"{step} takes {ours.value:,.1f} ms against {theirs.value:,.1f}:"
+    step = ("A call" if new.first.is_call else "A step") + " on the CPU" * (device == "cpu")
+    what = f"{step} takes {milliseconds(ours.value)} ms against {milliseconds(theirs.value)}:"
     margin = tolerances.time_margin_on(device)
     ruling = _no_more_than(margin, ours.ratio_to(theirs), what)
     now, before = (statistics.fmean(r.row["step_ms_mean"] or 0 for r in c.runs) for c in (new, old))
     if ruling.verdict == Verdict.PASS and now > (1 + margin) * before > 0:
-        stalls = f"That is the median. Stalls make the mean {now:,.1f} ms against {before:,.1f}."
+        means = f"{milliseconds(now)} ms against {milliseconds(before)}"
+        stalls = f"That is the median. Stalls make the mean {means}."
         return replace(ruling, notes=(stalls,))
     return ruling
 
@@ -57,7 +58,8 @@ def judge_speedup(
 
 def judge_memory(new: Configuration, old: Configuration, tolerances: Tolerances) -> Ruling | None:
     ours, theirs = _hungriest(new), _hungriest(old)
-    if theirs is None:
+    # On a CPU the harness reads the whole process's memory, which varies with how it was started.
+    if theirs is None or (theirs.is_call and theirs.row["device"] == "cpu"):
         return None
     if unlike := _unlike(new, old):
         return unlike
@@ -87,7 +89,7 @@ def _hungriest(configuration: Configuration) -> ComparedRun | None:
 
 
 def _unlike(new: Configuration, old: Configuration) -> Ruling | None:
-    found = [text for text in differences(new, old) if text.startswith(_WORK)]
+    found = [text for text in differences(new, old) if new.has_no_loss or text.startswith(_WORK)]
     ours, theirs = (side.first.row for side in (new, old))
     # A sweep names its hardware file, and a log its GPU.
     for now, before in (
@@ -105,7 +107,7 @@ def _unlike(new: Configuration, old: Configuration) -> Ruling | None:
 
 
 def _planned(configuration: Configuration) -> object:
-    return configuration.settings.get("hardware") if "parity" in configuration.settings else None
+    return configuration.settings.get("hardware") if configuration.is_planned else None
 
 
 def _speedup(fp8: Configuration, twin: Configuration) -> Estimate | None:

@@ -99,7 +99,7 @@ def differences(subject: Configuration, reference: Configuration) -> list[str]:
     """Where the model, the data or the training is known to differ."""
     ours, theirs = subject.training, reference.training
     # A sweep leaves out what has its default, and a log what it does not say.
-    is_planned = "parity" in subject.settings and "parity" in reference.settings
+    is_planned = subject.is_planned and reference.is_planned
     keys = [
         key
         for key in ours | theirs

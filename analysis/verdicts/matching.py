@@ -43,13 +43,13 @@ def match(old: list[Configuration], new: list[Configuration]) -> Matches:
 
 def _could_be_one(*sides: Configuration) -> bool:
     """Two single logs are compared whatever they are, since that is what was asked for."""
-    return not all("parity" in side.settings for side in sides)
+    return not all(side.is_planned for side in sides)
 
 
 def _shape(configuration: Configuration) -> Hashable:
     run, settings = configuration.first, configuration.settings
     model = tuple(map(settings.get, _MODEL)) if _MODEL[1] in settings else settings["model"]
-    return model, run.layout, run.variant
+    return configuration.training.get("workload"), model, run.layout, run.variant
 
 
 def _by_key(

@@ -40,6 +40,12 @@ def _faults(run: ComparedRun) -> Iterator[str]:
         yield f"The loss is not finite at {_steps(bad)}."
     if any(not _could_be_rounding(run, found) for found in _unequal(run)):
         yield _unequal_copies(run)
+    yield from (check_text(check) for check in row["checks"] or () if not check["passed"])
+
+
+def check_text(check: dict[str, Any]) -> str:
+    outcome = "passed" if check["passed"] else "failed"
+    return f"Its check of {check['name']} {outcome}: {check['message'].rstrip('.')}."
 
 
 def _unequal(run: ComparedRun) -> list[dict[str, Any]]:

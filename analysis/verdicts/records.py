@@ -93,6 +93,11 @@ class Judgement:
         return gravest([c.verdict for c in self.checks] + [Verdict.INCONCLUSIVE] * len(self.doubts))
 
     @property
+    def is_about_outputs(self) -> bool:
+        """Whether no run has a loss, so that each stands on its own checks."""
+        return bool(self.checks) and all(check.kind == "output" for check in self.checks)
+
+    @property
     def gravest_first(self) -> list[Check]:
         return sorted(self.checks, key=lambda check: list(Verdict).index(check.verdict))
 

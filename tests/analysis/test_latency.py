@@ -67,6 +67,12 @@ def test_a_baseline_that_never_ran_is_not_replaced_by_another():
     assert [(s.ratio, s.remark) for s in chart.speedups] == [(None, "no baseline")] * 2
 
 
+def test_a_baseline_can_be_named_later_for_part_of_a_folder():
+    findings_of("workload.params.n=1", "workload.params.kind=a,b,c", ms=lambda *_: 1)
+    later = ["workload.params.n=1", "workload.params.kind=b", "workload.baseline=b"]
+    assert findings_of(*later, ms=lambda *_: 1).charts[0].baseline == "b"
+
+
 def test_the_report_keeps_a_variants_name_as_text_and_plots_no_size_of_zero():
     sweep = ["workload.params.n=0,1,1000", "workload.params.kind=_a,'<b>$x$'"]
     write_report(findings_of(*sweep, ms=lambda n, *_: n + 1), Path("report.html"), "title")
