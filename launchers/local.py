@@ -1,5 +1,6 @@
 """A queue in front of submitit's local executor, which has none."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -39,11 +40,28 @@ class Observer(Protocol):
     def tick(self) -> None: ...
 
 
+class _Forked:
+    """A supervisor without submitit's two interpreters, which take longer than a short run."""
+
+    def __init__(self, *arguments: Any) -> None:
+        context = multiprocessing.get_context("fork")
+        self._process = context.Process(target=supervise_locally, args=arguments)
+        self._process.start()
+        self.job_id = str(self._process.pid)
+
+    def done(self) -> bool:
+        return not self._process.is_alive()
+
+
 @dataclass(frozen=True)
 class _Active:
     job: Job
     attempt: Attempt
-    handle: submitit.Job[None]
+    handle: submitit.Job[None] | _Forked
+
+    @property
+    def output(self) -> object:
+        return "the terminal" if isinstance(self.handle, _Forked) else self.handle.paths.stdout
 
 
 @dataclass(kw_only=True)
@@ -110,13 +128,11 @@ class LocalQueue:
             secret_env=job.secret_env,
             patience=patience_for(job, self.settings),
         )
-        executor = submitit.LocalExecutor(submitit_folder)
-        executor.update_parameters(timeout_min=_NO_TIME_LIMIT_MIN, stderr_to_stdout=True)
         # Without a safe path, submitit's processes would import from the user's folder.
         inherited = {name: self.secrets[name] for name in job.secret_env} | {"PYTHONSAFEPATH": "1"}
         with _environment(inherited), _deaf_children():
-            limits = Process.current(), self.settings.timeout_min
-            handle = executor.submit(supervise_locally, task, attempt, *limits)
+            arguments = task, attempt, Process.current(), self.settings.timeout_min
+            handle = _Forked(*arguments) if job.is_timed else _submit(submitit_folder, *arguments)
             self._active.append(_Active(job, attempt, handle))
         self.observer.started(job, attempt)
 
@@ -127,7 +143,7 @@ class LocalQueue:
             self._active.remove(active)
             self.devices.take_back(active.job)
             if not active.attempt.read().status.has_ended:
-                cause = f"its supervisor did not start; see {active.handle.paths.stdout}"
+                cause = f"its supervisor did not start; see {active.output}"
                 active.attempt.write(Record(status=Status.FAILED, cause=cause, ended_at=now()))
             self._finish(active.job, State(active.attempt, active.attempt.read()))
         return bool(ended)
@@ -151,6 +167,12 @@ class LocalQueue:
         while not all(active.handle.done() for active in self._active):
             time.sleep(_POLL_S)
         self._collect()
+
+
+def _submit(folder: Path, *arguments: Any) -> submitit.Job[None]:
+    executor = submitit.LocalExecutor(folder)
+    executor.update_parameters(timeout_min=_NO_TIME_LIMIT_MIN, stderr_to_stdout=True)
+    return executor.submit(supervise_locally, *arguments)
 
 
 def _fail_with_start(folder: SweepFolder, run: Run, start: State) -> State:

@@ -13,6 +13,7 @@ import submitit
 from megasweep.launchers.slurm import control
 from megasweep.launchers.slurm.allocation import Allocation
 from megasweep.launchers.slurm.script import setup_failure
+from megasweep.launchers.slurm.warm import Server, serving
 from megasweep.launchers.supervisor import Task, supervise
 from megasweep.sweeps.attempts import Record, Status, new_attempt, now
 from megasweep.sweeps.batches import Batch, stop_notice
@@ -37,6 +38,7 @@ class Work:
     steps: list[Step]
     max_requeues: int
     stop_after_failures: int | None
+    server: Server | None = None
 
 
 def run_batch(work: Work) -> None:
@@ -47,7 +49,8 @@ def run_batch(work: Work) -> None:
     steps = [work.steps[index]] if work.batch.kind == "array" else work.steps
     output = submitit.JobEnvironment().paths.stdout
     allocation = Allocation(work.batch.name, output, work.max_requeues)
-    completed = [_run_step(work, step, allocation) for step in steps]
+    with serving(work.server):
+        completed = [_run_step(work, step, allocation) for step in steps]
     if not all(completed):
         sys.exit(1)
 

@@ -18,8 +18,10 @@ from megasweep.launchers.slurm.site import (
     exporting_secrets,
     is_submit_limit,
 )
+from megasweep.launchers.slurm.warm import Server
 from megasweep.launchers.supervisor import Task
 from megasweep.launchers.trainer_command import TrainerCommand
+from megasweep.launchers.warm import can_share, import_of
 from megasweep.launchers.watchdog import patience_for
 from megasweep.sweeps.batches import Batch
 from megasweep.sweeps.errors import UsageError
@@ -29,6 +31,7 @@ from megasweep.sweeps.states import Survey
 
 _REPORT_SHAPE = Shape(nodes=1, gpus_per_node=0, cpus_per_node=1)
 _REPORT_MINUTES = 15
+_TIMED_RUNS_A_JOB = 100
 _REPORT_OPTIONS: Options = {
     **dict.fromkeys(("exclusive", "mem-per-gpu", "cpus-per-gpu", "gres", "gpus", "gpus-per-node")),
     "cpus-per-task": 1,
@@ -47,6 +50,17 @@ class Request:
     jobs: list[Job]
     at_once: int | None = None
     lane: int | None = None  # the arrays of a lane run one after another
+    in_turn: bool = False  # one job for all, in place of an array
+
+    @property
+    def is_of_timed_runs(self) -> bool:
+        return self.in_turn and all(job.is_timed for job in self.jobs)
+
+    @property
+    def shares_imports(self) -> bool:
+        is_several = self.is_of_timed_runs and len(self.jobs) > 1 and self.shape.nodes == 1
+        is_alike = is_several and len({(job.gpus, import_of(job)) for job in self.jobs}) == 1
+        return is_alike and can_share(self.jobs[0])
 
 
 def step_for(job: Job, site: Site, trainer: TrainerCommand, *options: str) -> Step:
@@ -76,15 +90,24 @@ def requests_for(jobs: Sequence[Job], site: Site) -> list[Request]:
     shapes = [site.shape(job) for job in jobs]
     if site.launcher.single_allocation:
         largest = Shape(*map(max, zip(*map(dataclasses.astuple, set(shapes)), strict=True)))
-        return [Request(largest, list(jobs))]
+        return [Request(largest, list(jobs), in_turn=True)]
     alike: dict[tuple[bool, Shape], list[Job]] = {}
+    timed: dict[tuple[Shape, object], list[Job]] = {}
     for job, shape in zip(jobs, shapes, strict=True):
-        alike.setdefault((isinstance(job, Run), shape), []).append(job)
+        if job.is_timed:
+            timed.setdefault((shape, import_of(job)), []).append(job)
+        else:
+            alike.setdefault((isinstance(job, Run), shape), []).append(job)
     size = site.max_array_size
     arrays = [
         Request(shape, members[first : first + size])
         for (_, shape), members in sorted(alike.items())
         for first in range(0, len(members), size)
+    ]
+    arrays += [
+        Request(shape, members[first : first + _TIMED_RUNS_A_JOB], in_turn=True)
+        for (shape, _), members in timed.items()
+        for first in range(0, len(members), _TIMED_RUNS_A_JOB)
     ]
     starts = [array for array in arrays if not isinstance(array.jobs[0], Run)]
     limit = site.launcher.max_parallel
@@ -109,7 +132,7 @@ def most_hours(requests: Sequence[Request], site: Site) -> tuple[float, float]:
     launcher = site.launcher
     gpus = cpus = 0.0
     for request in requests:
-        tasks = 1 if launcher.single_allocation else len(request.jobs)
+        tasks = 1 if request.in_turn else len(request.jobs)
         hours = tasks * site.options(request.shape)["time"] / 60 * (1 + launcher.max_requeues)
         gpus += hours * request.shape.gpus
         cpus += hours * request.shape.nodes * request.shape.cpus_per_node
@@ -158,7 +181,7 @@ class Submitter:
                 self._lanes[request.lane] = self._sbatch(request, secrets, lock)
             except SlurmError as refusal:
                 half = len(request.jobs) // 2
-                if not (half and is_submit_limit(refusal)) or self._site.launcher.single_allocation:
+                if not (half and is_submit_limit(refusal)) or request.in_turn:
                     raise
                 for part in (request.jobs[half:], request.jobs[:half]):
                     waiting.appendleft(dataclasses.replace(request, jobs=part))
@@ -177,14 +200,27 @@ class Submitter:
             number=self._next,
             name=f"megasweep-{digest(str(self._folder.root), self._next, ids)}",
             submission=self._first,
-            kind="report" if not ids else "sequence" if launcher.single_allocation else "array",
+            kind="report" if not ids else "sequence" if request.in_turn else "array",
             jobs=ids,
             tried={job: attempt.number for job, attempt in attempts.items() if attempt},
             owner=os.getuid(),
         )
         home = batch.home(self._folder)
         text = script_text(home, batch.name, self._options(request), launcher.setup)
-        return batch, text, [step_for(job, self._site, self._trainer) for job in request.jobs]
+        warm = ("--warm", f"@{batch.name}") if request.shares_imports else ()
+        return batch, text, [self._step(job, *warm) for job in request.jobs]
+
+    def _step(self, job: Job, *sharing: str) -> Step:
+        """A run and the process that it is forked from are two steps on the same CPUs and GPUs."""
+        step = step_for(job, self._site, self._trainer, *sharing)
+        if sharing:
+            step.task.command.insert(1, "--overlap")
+        return step
+
+    def _server(self, request: Request, batch: Batch) -> Server | None:
+        if not request.shares_imports:
+            return None
+        return Server(batch.name, self._step(request.jobs[0], "--serve-at", f"@{batch.name}").task)
 
     def _options(self, request: Request) -> Options:
         site, changes = self._site, {}
@@ -192,7 +228,7 @@ class Submitter:
             own = site.launcher.report_sbatch
             minutes = int(min(_REPORT_MINUTES, site.most_minutes(own.get("partition"))))
             changes = _REPORT_OPTIONS | {"time": minutes} | own
-        elif not site.launcher.single_allocation:
+        elif not request.in_turn:
             throttle = f"%{request.at_once}" if request.at_once else ""
             changes = {"array": f"0-{len(request.jobs) - 1}{throttle}"}
         return site.options(request.shape, changes)
@@ -213,7 +249,9 @@ class Submitter:
             batch=batch,
             steps=steps,
             max_requeues=launcher.max_requeues,
-            stop_after_failures=launcher.stop_after_failures,
+            # A short run costs little, and the first few may fail only for their sizes.
+            stop_after_failures=None if request.is_of_timed_runs else launcher.stop_after_failures,
+            server=self._server(request, batch),
         )
         call: tuple[Callable[..., None], object] = (
             (run_batch, work) if steps else (write_report, self._folder)

@@ -65,6 +65,8 @@ def serve(listener: socket.socket, main: Callable[[list[str]], int]) -> None:
 def _watch(client: socket.socket, main: Callable[[list[str]], int]) -> None:
     """It outlives a killed server, so that the job's processes are always cleared away."""
     _, outputs, _, _ = socket.recv_fds(client, 1, len(_OUTPUTS))
+    if not outputs:  # it only looked whether the server is up
+        return
     with client.makefile("rb") as lines:
         request = json.loads(lines.readline())
     for theirs, ours in zip(outputs, _OUTPUTS, strict=True):

@@ -1,0 +1,41 @@
+"""Keep one process with the slow imports ready for the runs that share a Slurm job."""
+
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from megasweep.launchers.supervisor import Task
+
+_START_S = 120  # an image may have to be unpacked first
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str  # of a socket without a file, which a container reaches without a mount
+    task: Task  # its command starts with srun
+
+
+@contextmanager
+def serving(server: Server | None) -> Iterator[None]:
+    """If it does not come up, each run makes its own imports."""
+    if server is None:
+        yield
+        return
+    env, nowhere = os.environ | server.task.env, subprocess.DEVNULL
+    with subprocess.Popen(server.task.command, env=env, stdin=nowhere, stdout=nowhere) as srun:
+        try:
+            deadline = time.monotonic() + _START_S
+            while srun.poll() is None and time.monotonic() < deadline and not _listens(server):
+                time.sleep(0.05)
+            yield
+        finally:
+            srun.terminate()
+
+
+def _listens(server: Server) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(f"\0{server.name}") == 0
