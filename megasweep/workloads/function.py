@@ -61,6 +61,10 @@ def find(reference: str) -> Function:
         found: Any = (
             _load(Path(source)) if source.endswith(".py") else importlib.import_module(source)
         )
+    except SystemExit:
+        raise FunctionError(
+            f"{source} exits when it is imported. Put that under `if __name__ == '__main__':`."
+        ) from None
     except ModuleNotFoundError as error:
         raise FunctionError(
             f"{error.name} is not installed for {sys.executable}, and {reference} needs it. "
@@ -123,7 +127,10 @@ class _Call:
             self._kwargs = self._for_function
 
     def __call__(self) -> Any:
-        return self._function(*self._args, **self._kwargs)
+        try:
+            return self._function(*self._args, **self._kwargs)
+        except SystemExit as leaving:  # with 0, the run would complete without a time
+            raise FunctionError(f"the function called sys.exit({leaving.code!r})") from None
 
 
 def _taken(function: Function, offered: Mapping[str, Any]) -> dict[str, Any]:

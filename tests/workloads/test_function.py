@@ -23,6 +23,7 @@ def is_last(output, n): return output == n - 1
 def words(output): return f"{output} is wrong"
 def asserts(output): assert output < 0, "not negative"
 def silent(output): pass
+def leaves(items): raise SystemExit(0)
 def is_below(output, limit): return output < limit
 """
 
@@ -57,6 +58,13 @@ def test_parameters_that_the_builder_does_not_take_go_to_the_function(timed):
 def test_a_parameter_may_be_for_the_check_alone(timed):
     _, lines = timed("consume", "items", "is_below", params={"n": 9, "limit": 5})
     assert lines["check"]["passed"]
+
+
+def test_code_that_exits_has_failed(timed, tmp_path):
+    with pytest.raises(FunctionError, match=r"called sys.exit\(0\)"):
+        timed("leaves", "items")
+    with pytest.raises(FunctionError, match="exits when it is imported"):
+        find(f"{write(tmp_path / 'script.py', 'raise SystemExit')}:main")
 
 
 def test_the_seed_decides_the_inputs(timed):
