@@ -48,6 +48,11 @@ def examine(plan: Plan, say: Say) -> Iterator[Finding]:
             "partition" if plan.launcher.name == "slurm" else "machine", False, str(problem)
         )
         return
+    for workload in dict.fromkeys(run.workload for run in plan.runs if run.program):
+        say(f"The trainer's probe is Megatron's, so it leaves out workload={workload}.")
+    plan = dataclasses.replace(plan, runs=[run for run in plan.runs if not run.program])
+    if not plan.runs:
+        return
     plan.out.mkdir(parents=True, exist_ok=True)
     folder = SweepFolder(Path(tempfile.mkdtemp(prefix="doctor-", dir=plan.out)))
     trainer = TrainerCommand.prepare(folder, plan.launcher, plan.runs, say)

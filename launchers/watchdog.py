@@ -26,7 +26,7 @@ def patience_for(job: Job, launcher: Launcher) -> Patience | None:
     def number(flag: str) -> int:
         return int(value) if (value := job.flag(flag) or "").isdecimal() else 0
 
-    if launcher.hang_factor is None:
+    if launcher.hang_factor is None or job.program:  # only Megatron's step lines are followed
         return None
     pauses = map(number, ("--eval-interval", "--save-interval", "--train-iters"))
     return Patience(

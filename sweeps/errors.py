@@ -16,6 +16,10 @@ def choices(given: object, valid: Iterable[object]) -> str:
     return f"{guess}Valid choices: {', '.join(names)}."
 
 
+def only_for_megatron(feature: str, workload: str) -> UsageError:
+    return UsageError(f"{feature} works only with workload=megatron, not workload={workload}.")
+
+
 def either(values: Iterable[object]) -> str:
     """`1, 2 or 4`."""
     *most, last = map(str, values)

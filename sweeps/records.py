@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from megasweep.sweeps.errors import only_for_megatron
 from megasweep.sweeps.layout import Layout
 
 
@@ -100,6 +101,10 @@ class Run(Labels, Job):
     pred_step_time_s: float | None = None
     pred_step_parts_s: dict[str, float] | None = None
     pred_gpu_hours: float | None = None  # of its training steps alone
+
+    def require_megatron(self, feature: str) -> None:
+        if self.program:
+            raise only_for_megatron(feature, self.workload)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON, with every rank and group")
     args = parser.parse_intermixed_args(arguments)
     chosen = choose_run(args, after_folder="sharding")
+    chosen.run.require_megatron("explain")
     explanation = explain(chosen.run, _added_rules(chosen))
     breakdown = breakdown_of(chosen.run)
     if args.json:

@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> int:
     )
     args = parser.parse_intermixed_args(arguments)
     chosen = choose_run(args, after_folder="launcher")
+    chosen.run.require_megatron("export")
     launcher = chosen.plan.launcher if chosen.plan else _launcher_of_folder(chosen, args)
     if chosen.run.pred_fits == "no":
         warn(f"megasweep: {chosen.run.name} is {shortfall(chosen.run)}.")

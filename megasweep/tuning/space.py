@@ -11,7 +11,7 @@ from megasweep.analysis.verdicts.configurations import shapes_training
 from megasweep.sweeps.compose import Point, grids
 from megasweep.sweeps.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.environment import EnvironmentReader
-from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.errors import UsageError, only_for_megatron
 from megasweep.sweeps.layout import MESH_AXES, Layout, config_key
 from megasweep.sweeps.naming import layout_name, varying_keys
 from megasweep.sweeps.overrides import to_hydra
@@ -108,6 +108,8 @@ def space_of(
     lines = [to_hydra(line) for line in overrides]
     typed = {line.lstrip("+~").partition("=")[0] for line in lines}
     points, is_default = _points(lines, "parallel" in typed, config_dir, config_name)
+    if other := next((s.workload for s in points if not s.workload.is_predicted), None):
+        raise only_for_megatron("tune", other.name)
     environments = EnvironmentReader()
     flat = [_flat(settings, environments) for settings in points]
     varying = [key for key in varying_keys(flat) if not _follows_recipe(key, flat)]

@@ -36,6 +36,8 @@ def rehearsal_of(real: Plan) -> Rehearsal | None:
         raise UsageError("rehearse cannot vary within a sweep. Give it one value.")
     if True not in wishes:
         return None
+    for run in real.runs:
+        run.require_megatron("rehearse=true")
     out = real.out / "rehearsal"
     casting, stands_for = _Casting(out), defaultdict(list)
     rehearsal = Rehearsal(real=real, plan=replace(real, out=out, runs=[], starts=[], points={}))
