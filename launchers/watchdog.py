@@ -20,13 +20,14 @@ class Patience:
     log_interval: int
     pause_intervals: tuple[int, ...]  # at multiples of these, Megatron evaluates, saves or ends
     eval_iters: int
+    follows_steps: bool = True  # or else any output is progress, and each silence a start-up
 
 
 def patience_for(job: Job, launcher: Launcher) -> Patience | None:
     def number(flag: str) -> int:
         return int(value) if (value := job.flag(flag) or "").isdecimal() else 0
 
-    if launcher.hang_factor is None or job.program:  # only Megatron's step lines are followed
+    if launcher.hang_factor is None:
         return None
     pauses = map(number, ("--eval-interval", "--save-interval", "--train-iters"))
     return Patience(
@@ -36,6 +37,7 @@ def patience_for(job: Job, launcher: Launcher) -> Patience | None:
         log_interval=number("--log-interval") or 1,
         pause_intervals=tuple(filter(None, pauses)),
         eval_iters=number("--eval-iters"),
+        follows_steps=not job.program,
     )
 
 
@@ -49,6 +51,9 @@ class Watchdog:
         self._step_times: deque[float] = deque(maxlen=9)
 
     def see(self, output: str) -> None:
+        if not self._patience.follows_steps:
+            self._since = self._clock()
+            return
         iteration = logged_iteration(output)
         if iteration is None or (self._iteration is not None and iteration <= self._iteration):
             return
@@ -64,6 +69,8 @@ class Watchdog:
         self._asked = now
         if (silence := now - self._since) <= self._allowance():
             return None
+        if not self._patience.follows_steps:
+            return f"no output for {silence:.0f} s"
         where = "start-up" if self._iteration is None else f"iteration {self._iteration}"
         return f"no progress for {silence:.0f} s after {where}"
 

@@ -91,8 +91,8 @@ def unused_axes(s: Settings, at: Layout) -> str | None:
     return "; ".join(_does_not_apply(s, setting) for setting in given) or None
 
 
-def unused_settings(s: Settings) -> list[str]:
-    uses, on_cpu = (*s.workload.uses(), "train.seed"), s.hardware.is_cpu
+def unused_settings(s: Settings, *also_used: str) -> list[str]:
+    uses, on_cpu = (*s.workload.uses(), *also_used, "train.seed"), s.hardware.is_cpu
     automatic = {"dtype": "fp32" if on_cpu else "bf16", "impl": "local" if on_cpu else "te"}
     defaults = _defaults() | automatic
     changed = {

@@ -16,8 +16,10 @@ from megasweep.sweeps.files import user_path
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.model import Model
 from megasweep.sweeps.records import digest
+from megasweep.sweeps.rules import LayoutRule
 from megasweep.sweeps.settings import Line, Settings
 from megasweep.sweeps.sharding.t5 import t5_plan, t5_table
+from megasweep.sweeps.workloads import scope
 from megasweep.sweeps.workloads.base import Workload
 from megasweep.sweeps.workloads.program import Program
 
@@ -29,6 +31,7 @@ _PROCESS_GROUPS = {"cpu": "gloo", "cuda": "nccl", "neuron": "neuron"}
 _COMPILERS = {"cpu": "inductor", "cuda": "inductor", "neuron": "neuron"}
 # Between the measured errors of right and of wrong plans, which docs/t5.md lists.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.1}
+_DEFAULT_BATCH = 8  # that of conf/workload/t5_encoder.yaml, which a given micro-batch replaces
 _INSTALL = "In megasweep's source folder, run `pip install '.[t5]'`."
 _RANK = "megasweep.workloads.t5.rank"
 
@@ -55,7 +58,11 @@ class T5Encoder(Workload):
 
     def setting_reasons(self, s: Settings) -> list[str]:
         t5_table(s.sharding)
-        return [*super().setting_reasons(s), *_model_reasons(s)]
+        # The batch reaches a run through its micro-batch size, so it is not among `uses`.
+        return [*scope.unused_settings(s, "train.global_batch_size"), *_model_reasons(s)]
+
+    def layout_rules(self) -> Mapping[str, Sequence[LayoutRule]]:
+        return {**super().layout_rules(), "micro_batch_size": [_replicas_share_batch]}
 
     def rejections(self, s: Settings, at: Layout) -> Iterator[str]:
         heads, ffn = s.model.num_attention_heads, s.model.ffn
@@ -121,6 +128,16 @@ class T5Encoder(Workload):
             size=s.model.seq_length,
             variant=" ".join(words),
         )
+
+
+def _replicas_share_batch(s: Settings, at: Layout) -> str | None:
+    whole, micro, dp = s.train.global_batch_size, at.micro_batch_size, at.dp or 1
+    is_given = micro in s.train.micro_batch_size
+    if micro * dp == whole or (is_given and whole == _DEFAULT_BATCH):
+        return None
+    if is_given:
+        return f"micro_batch_size={micro} x dp={dp} is not global_batch_size={whole}; set only one"
+    return f"global_batch_size={whole} is not divisible by dp={dp}"
 
 
 def _model_reasons(s: Settings) -> Iterator[str]:
