@@ -81,7 +81,14 @@ def columns_for(rows: list[Row]) -> list[Column]:
     if not any(row["pred_fits"] or row["peak_memory_mb"] for row in rows):  # nothing to hold it to
         figures = [column for column in figures if column.key != "pred_peak_mem_gb"]
     keys = dict.fromkeys(key for row in rows for key in row)
-    others = ["workload", "model", "hardware", "image", "parity", *(key for key in keys if "." in key)]
+    others = [
+        "workload",
+        "model",
+        "hardware",
+        "image",
+        "parity",
+        *(key for key in keys if "." in key),
+    ]
     return [
         Column("name", "Run"),
         Column("status", "Status"),

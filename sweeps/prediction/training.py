@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from megasweep.sweeps.errors import only_for_megatron
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.model import Model
 from megasweep.sweeps.records import Run
@@ -59,6 +60,8 @@ class Training:
 
     @classmethod
     def of_run(cls, run: Run) -> "Training":
+        if not (run.dtype and run.impl):
+            raise only_for_megatron("Prediction", run.workload)
         settings = run.settings
         return cls(
             model=model_of(run),

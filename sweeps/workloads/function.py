@@ -47,10 +47,10 @@ class Function(Workload):
                 raise UsageError(f"workload.params.{name} is ours to pass. Set {_OURS[name]}.")
             if not name.isidentifier():
                 raise UsageError(f"workload.params.{name} cannot be a parameter's name in Python.")
-        for key, name in (("size", self.size), ("variant", self.variant)):
-            if name is not None and name not in self.params:
-                known = choices(name, self.params) if self.params else "There are none."
-                raise UsageError(f"workload.{key}={name} is not one of workload.params. {known}")
+        for key, param in (("size", self.size), ("variant", self.variant)):
+            if param is not None and param not in self.params:
+                known = choices(param, self.params) if self.params else "There are none."
+                raise UsageError(f"workload.{key}={param} is not one of workload.params. {known}")
         if self.size and not _is_number(value := self.params[self.size]):
             raise UsageError(f"workload.params.{self.size}={value} is the size, so it is a number.")
 

@@ -1,7 +1,6 @@
 """From the `workload` section of a config to an instance of the class that it names."""
 
 import dataclasses
-import functools
 import importlib
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from megasweep.sweeps.workloads.base import Workload
 
 _TARGET = "_target_"
 _config_dirs: list[str] = []
+_adapters: dict[type[Workload], TypeAdapter[Workload]] = {}
 
 
 def look_in(config_dir: Path | None) -> None:
@@ -39,19 +39,16 @@ def workload_of(section: dict[str, Any]) -> Workload:
     known = [field.name for field in dataclasses.fields(kind)]
     if unknown := [key for key in fields if key not in known]:
         raise UsageError(f"Unknown key workload.{unknown[0]}. {choices(unknown[0], known)}")
+    if kind not in _adapters:
+        _adapters[kind] = TypeAdapter(kind)
     try:
-        return _adapter(kind).validate_python(fields)
+        return _adapters[kind].validate_python(fields)
     except ValidationError as error:
         problems: dict[str, str] = {}
         for detail in error.errors():
             path = ["workload", *map(str, detail["loc"][:1])]
             problems.setdefault(path[-1], describe(path, detail))
         raise UsageError("\n".join(problems.values())) from None
-
-
-@functools.cache
-def _adapter(kind: type[Workload]) -> TypeAdapter[Workload]:
-    return TypeAdapter(kind)
 
 
 def _class(target: str) -> type[Workload]:

@@ -18,7 +18,11 @@ KEYS = {
     **{axis: config_key(axis) for axis in Layout._fields},
     **{field.name: f"train.{field.name}" for field in dataclasses.fields(Train)},
     **{field.name: f"model.{field.name}" for field in dataclasses.fields(Model)[1:]},
-    **{"model": "model", "dtype": "dtype", "impl": "impl", "fp8": "fp8", "data_path": "data.path"},
+    "model": "model",
+    "dtype": "dtype",
+    "impl": "impl",
+    "fp8": "fp8",
+    "data_path": "data.path",
 }
 # Known only once the run has started, when the runner puts in these variables' values.
 _LATE = {
