@@ -22,7 +22,7 @@ from megasweep.analysis.logs.text import whole_text
 from megasweep.sweeps.attempts import Status
 from megasweep.sweeps.flag_homes import with_current_keys
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "megasweep_baseline"
 _MOST_STEPS = 2000
 _LONGEST = 2**28

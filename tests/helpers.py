@@ -31,6 +31,14 @@ def statuses(folder):
     return json.loads(megasweep("status", folder, "--json").stdout)["runs"]
 
 
+def run_next_byte(*overrides):
+    """The example of a user's own training command, on one rank and on two."""
+    Path("examples").symlink_to(ROOT / "examples")
+    sweep = ["--config-dir", "examples/conf", "sweep=next_byte", "hardware=cpu", "gpus=1,2"]
+    activated = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return megasweep("run", *sweep, *overrides, "out=out", env=activated)
+
+
 def megatron_env():
     wheel = provide_wheel(print)
     extra = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": "1"}

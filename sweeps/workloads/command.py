@@ -1,10 +1,13 @@
 """Any training command, with the layout in its arguments."""
 
+import contextlib
+import hashlib
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
@@ -12,6 +15,7 @@ from pydantic import AfterValidator
 from megasweep.sweeps.errors import choices
 from megasweep.sweeps.fields import Many, Scalar
 from megasweep.sweeps.layout import Layout
+from megasweep.sweeps.records import digest
 from megasweep.sweeps.secrets import looks_secret
 from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.workloads import placeholders
@@ -22,6 +26,8 @@ _READABLE = (
     *("iteration", "loss", "step_ms", "step_s", "grad_norm", "lr"),
     *("tokens_per_s_per_gpu", "val_loss", "peak_memory_mb"),
 )
+_SCRIPTS = (".py", ".sh", ".toml", ".yaml", ".yml", ".gin")
+_LARGEST_SCRIPT = 2**22
 
 
 def _patterns(given: dict[str, str | None]) -> dict[str, str | None]:
@@ -100,7 +106,19 @@ class Command(Workload):
             command=["bash", "-c", *words] if self.shell else words,
             one_per_node=self.processes == "node",
             patterns={name: text for name, text in self.patterns.items() if text},
+            fingerprint=_scripts_named_in(words),
         )
+
+
+def _scripts_named_in(words: Sequence[str]) -> str:
+    """A digest of them, so that an edit reruns. Other files may be what the command writes."""
+    parts = (part for word in words for part in (word, *re.split(r"""[\s='";&|]""", word)))
+    contents = []
+    for name in dict.fromkeys(part for part in parts if part.endswith(_SCRIPTS)):
+        with contextlib.suppress(OSError):  # it may exist only on the nodes
+            if (path := Path(name)).is_file() and path.stat().st_size <= _LARGEST_SCRIPT:
+                contents.append(hashlib.sha256(path.read_bytes()).hexdigest())
+    return digest(contents) if contents else ""
 
 
 def _spells_secret(word: str) -> bool:

@@ -11,6 +11,7 @@ from megasweep.sweeps.layout import MESH_AXES, Layout, config_key
 from megasweep.sweeps.records import Run, digest
 from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.trainer import find_trainer
+from megasweep.sweeps.user_code import find_function
 from megasweep.sweeps.workloads import scope
 
 
@@ -18,6 +19,7 @@ def program_run(s: Settings, at: Layout, environment: Environment) -> Run:
     workload, trainer = s.workload, find_trainer(None, s.image)
     program = _as_json(vars(workload.program(s, at)), workload.name)
     program["path"] += _folder_of(workload)
+    program["fingerprint"] += _code_of(program, workload.name)
     settings = _as_json(_settings(s, at, environment, trainer.image), workload.name)
     labels, point = workload.labels(s), workload.chart_point(s, at, settings)
     # Without its paths, so that moving a project keeps the completed runs.
@@ -48,6 +50,16 @@ def _folder_of(workload: object) -> list[str]:
     """A user's loose module has its ranks' code beside it."""
     kind = type(workload)
     return [] if "." in kind.__module__ else [str(Path(inspect.getfile(kind)).parent)]
+
+
+def _code_of(program: dict[str, Any], workload: str) -> str:
+    """A digest of a user's entry. Ours have none, so that an upgrade keeps the completed runs."""
+    entry = program["entry"]
+    if not entry or entry.startswith("megasweep."):
+        return ""
+    if entry.partition(":")[0].endswith(".py"):
+        raise UsageError(f"workload={workload} has the entry {entry}. Name its module, not a file.")
+    return find_function(f"workload={workload}'s entry", entry, program["path"]).digest
 
 
 def _settings(

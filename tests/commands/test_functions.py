@@ -8,6 +8,7 @@ import pytest
 import megasweep as api
 from tests.helpers import ROOT, megasweep, write
 
+pytestmark = pytest.mark.training
 CODE = """
 import sys, time
 

@@ -45,3 +45,15 @@ def test_time_spent_suspended_is_not_silence():
         assert not watchdog.complaint()
     clock[0] += 1
     assert watchdog.complaint() == "no progress for 1801 s after start-up"
+
+
+def test_any_output_of_another_workload_is_progress():
+    planned = plan(["launcher=slurm", "hardware=cpu", "workload=command", "workload.command=x"])
+    clock = [0]
+    watchdog = Watchdog(patience_for(planned.runs[0], planned.launcher), lambda: clock[0])
+    for clock[0] in range(3801):
+        if clock[0] in (1000, 2000):
+            watchdog.see("in a format of its own\n")
+        assert not watchdog.complaint()
+    clock[0] += 1
+    assert watchdog.complaint() == "no output for 1801 s"
