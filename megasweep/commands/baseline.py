@@ -29,8 +29,9 @@ def main(arguments: list[str]) -> int:
     results = load(*args.paths, progress=True)
     keep_inputs("-o", output, results)
     runs = compared_runs(results)
-    if all(run.losses.empty for run in runs):
-        raise UsageError("No run has logged a loss yet, so there is nothing to save.")
+    has_times = any(run.pace and (run.is_call or run.row["work"] is not None) for run in runs)
+    if all(run.losses.empty for run in runs) and not has_times:
+        raise UsageError("No run has logged a loss or timed a call, so there is nothing to save.")
     output.parent.mkdir(parents=True, exist_ok=True)
     write_json(output, baseline_of(runs))
     for line in skipped_lines(results):

@@ -20,10 +20,6 @@ _CONFIG_KEYS = {
 }
 
 
-class CheckpointError(Exception):
-    pass
-
-
 def load_encoder(spec: Spec, dtype: str) -> Any:
     logging.set_verbosity_error()  # or it lists the decoder's weights as unexpected
     logging.disable_progress_bar()
@@ -34,12 +30,12 @@ def load_encoder(spec: Spec, dtype: str) -> Any:
         )
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
-        raise CheckpointError(
+        raise RuntimeError(
             f"cannot load {spec.source}; model.source should be a Hugging Face model that this "
             f"node can download or has cached, or a folder. {reason}"
         ) from None
     if missing := sorted(loading["missing_keys"]):
-        raise CheckpointError(f"{spec.source} lacks {len(missing)} weights, such as {missing[0]}")
+        raise RuntimeError(f"{spec.source} lacks {len(missing)} weights, such as {missing[0]}")
     return model.encoder.eval().requires_grad_(False)
 
 
@@ -48,10 +44,10 @@ def _config_of(spec: Spec) -> Any:
     if not saved:
         raise OSError("It has no config.json.")
     if (kind := saved.get("model_type")) != "t5":
-        raise CheckpointError(f"{spec.source} is a {kind} model, and model.source should be a T5")
+        raise RuntimeError(f"{spec.source} is a {kind} model, and model.source should be a T5")
     config = T5Config.from_dict(saved)
     found = {key: getattr(config, name) for key, name in _CONFIG_KEYS.items()}
     if wrong := [key for key, size in spec.sizes.items() if found[key] != size]:
         fix = " ".join(f"model.{key}={str(found[key]).lower()}" for key in wrong)
-        raise CheckpointError(f"{spec.source} does not have the planned sizes. Set {fix}")
+        raise RuntimeError(f"{spec.source} does not have the planned sizes. Set {fix}")
     return config

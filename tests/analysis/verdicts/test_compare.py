@@ -181,7 +181,7 @@ def test_a_long_runs_baseline_is_thinned_but_keeps_its_skipped_steps():
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ('baseline": 1', 'baseline": 2', "upgrade megasweep"),
+        ('baseline": 2', 'baseline": 3', "upgrade megasweep"),
         (' "runs"', '<<<<<<< HEAD\n "runs"', "damaged baseline"),
         ('"tp": 1', '"tp": "one"', "runs.0.tp"),
         ('"loss": [', '"loss": [1, ', "damaged baseline"),

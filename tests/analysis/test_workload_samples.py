@@ -1,0 +1,67 @@
+"""A saved sweep of a T5 encoder, two functions and a command."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import megasweep
+from megasweep.cli import main
+from tests.helpers import ROOT
+
+BASELINE = ROOT / "tests/data/baseline-v2.json"
+
+
+@pytest.fixture
+def sample():
+    return Path(shutil.copytree(ROOT / "tests/data/sweep-v2-workloads", "sample"))
+
+
+@pytest.fixture
+def compared(sample, capsys):
+    def with_log_changed(tp, change):
+        log = Path(megasweep.load(sample).runs.query("workload == 't5_encoder'").source[tp - 1])
+        log.write_text(change(log.read_text()))
+        assert main(["compare", str(BASELINE), str(sample), "--json"]) == 1
+        checks = json.loads(capsys.readouterr().out)["checks"]
+        return [(check["name"], check["kind"]) for check in checks if check["verdict"] == "fail"]
+
+    return with_log_changed
+
+
+def test_format_2_opens_whole_with_every_workload(sample):
+    results = megasweep.load(sample)
+    runs = results.runs
+    assert list(runs.workload) == ["t5_encoder"] * 2 + ["function"] * 2 + ["command"] * 2
+    assert set(runs.status) == {"completed"}
+    assert list(runs.step_ms_median[:2].round(1)) == [76.7, 364.3]
+    assert list(runs.first_call_ms[:2].round(1)) == [152.1, 509.8]
+    assert runs.checks[1][0]["difference"] == pytest.approx(7.8e-7, rel=0.01)
+    assert list(runs.final_loss[4:].round(5)) == [3.96581] * 2
+    assert len(results.steps) == 4 * 9 + 2 * 4
+    assert main(["report", str(sample)]) == 0
+
+
+def test_a_baseline_of_format_2_opens_whole(sample):
+    saved, original = megasweep.load(BASELINE).runs, megasweep.load(sample).runs
+    columns = ["run_id", "workload", "work", "checks", "first_call_ms", "step_ms_median", "dtype"]
+    assert saved[columns].equals(original[columns])
+
+
+def test_a_baseline_may_hold_only_timed_calls(sample):
+    log = megasweep.load(sample).runs.source[0]
+    assert main(["baseline", log]) == 0
+    assert megasweep.load("baseline.json").runs.step_ms_median[0].round(1) == 76.7
+
+
+def test_compare_fails_a_call_that_has_become_slower(compared):
+    slower = json.dumps([900.0] * 9)
+    failed = compared(1, lambda text: re.sub(r'(?<="samples_ms": )\[.*?\]', slower, text))
+    assert failed == [("t5_small_dp1_tp1_pp1_fp32", "step_time")]
+
+
+def test_compare_fails_an_output_that_has_become_wrong(compared):
+    failed = compared(2, lambda text: text.replace('"passed": true', '"passed": false'))
+    assert failed == [("t5_small_dp1_tp2_pp1_fp32", "run")]
