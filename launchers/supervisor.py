@@ -9,6 +9,8 @@ import subprocess
 import time
 from dataclasses import dataclass
 
+import psutil
+
 from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.outcomes import Outcome, judge
@@ -18,6 +20,7 @@ from megasweep.sweeps.attempts import Attempt, Process, Record, Status, now
 from megasweep.sweeps.secrets import HIDDEN, looks_secret, secret_values
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ATTEMPT = "MEGASWEEP_ATTEMPT"
 _POLL_S = 0.1
 _GRACE_S = 2  # for srun to pass the end on to other nodes; well inside Slurm's KillWait
 # Inherited variables that can change a result or its speed.
@@ -144,7 +147,7 @@ def _run(task: Task, attempt: Attempt, surroundings: Surroundings) -> tuple[int,
         attempt.log.open("ab", buffering=0) as log,
         subprocess.Popen(
             task.command,
-            env=os.environ | task.env | {"MEGASWEEP_ATTEMPT": str(attempt.folder)},
+            env=os.environ | task.env | {_ATTEMPT: str(attempt.folder)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -160,6 +163,7 @@ def _run(task: Task, attempt: Attempt, surroundings: Surroundings) -> tuple[int,
                     watchdog.see(output)
         finally:
             _end_group(process)
+            _end_strays(attempt)
         copier.finish()
         return process.returncode, stop or (reason_to_stop() if process.returncode else None)
 
@@ -172,3 +176,11 @@ def _end_group(process: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def _end_strays(attempt: Attempt) -> None:
+    """Those that have left the group, as torchrun's workers do. They would keep their GPUs."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get(_ATTEMPT) == str(attempt.folder):
+                process.kill()

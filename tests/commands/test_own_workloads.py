@@ -1,10 +1,12 @@
 """A user's own command, and a user's own workload."""
 
+import contextlib
 import json
 import re
 import shlex
 from pathlib import Path
 
+import psutil
 import pytest
 
 import megasweep as api
@@ -52,3 +54,13 @@ def test_the_page_on_adding_a_workload_holds_its_example_and_that_runs():
     assert list(results.runs.timed_steps) == [30, 30]
     assert ["nothing to sort" in point.reasons[0] for point in results.rejected] == [True] * 2
     assert "Verdict: pass (2 pass)" in megasweep("check", "sorted").stdout
+
+
+def test_a_worker_in_a_session_of_its_own_ends_with_the_run():
+    """torchrun starts its workers that way."""
+    worker = "setsid bash -c 'echo $$ > pid; exec sleep 100' &"
+    write(Path("start.sh"), worker + " until [ -s pid ]; do sleep 0.01; done")
+    command = "workload.command='bash start.sh'"
+    megasweep("run", "workload=command", "hardware=cpu", "gpus=1", command, "out=out")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int(Path("pid").read_text())).status() == psutil.STATUS_ZOMBIE
