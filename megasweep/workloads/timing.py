@@ -154,6 +154,8 @@ def time_calls(
 
 
 def report(timing: Timing) -> None:
+    if not _is_first_rank():
+        return
     _announce(
         "timing",
         first_call_ms=round(timing.first_call_ms, 6),
@@ -171,22 +173,26 @@ def report_check(
     difference: float | None = None,
     tolerance: float | None = None,
 ) -> None:
-    if difference is not None and not math.isfinite(difference):
-        difference = None  # JSON has no word for it
-    _announce(
-        "check",
-        name=name,
-        passed=bool(passed),
-        message=message,
-        difference=difference,
-        tolerance=tolerance,
-    )
+    """A failure is logged by any rank, since only that rank's output may be wrong."""
+    if _is_first_rank() or not passed:
+        _announce(
+            "check",
+            name=name,
+            passed=bool(passed),
+            message=message,
+            difference=_finite(difference),
+            tolerance=_finite(tolerance),
+        )
 
 
-def report_done() -> None:
-    _announce("done")
+def _finite(number: float | None) -> float | None:
+    """JSON has no word for the others, nor for torch's and NumPy's scalars."""
+    return float(number) if number is not None and math.isfinite(number) else None
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _announce(kind: str, **facts: object) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"megasweep: {kind} {json.dumps(facts)}", flush=True)
+    print(f"megasweep: {kind} {json.dumps(facts)}\n", end="", flush=True)  # in one write

@@ -1,6 +1,7 @@
 import json
 import time
 
+import numpy as np
 import pytest
 
 from megasweep.workloads import timing
@@ -46,9 +47,19 @@ def test_work_that_a_device_has_queued_is_waited_for(monkeypatch):
     assert all(20 <= ms < 300 for ms in (measured.first_call_ms, *measured.samples_ms))
 
 
-def test_only_rank_0_reports_and_its_lines_are_strict_json(monkeypatch, capsys):
-    for rank in "01":
-        monkeypatch.setenv("RANK", rank)
-        timing.report_check("parity", False, "not finite", float("nan"), 0.1)
-    (line,) = capsys.readouterr().out.splitlines()
-    assert json.loads(line.removeprefix("megasweep: check "))["difference"] is None
+def reported(monkeypatch, capsys, *outcomes, difference):
+    for rank, passed in enumerate(outcomes):
+        monkeypatch.setenv("RANK", str(rank))
+        timing.report_check("parity", passed, "as it is", difference, 0.1)
+    lines = capsys.readouterr().out.splitlines()
+    return [json.loads(line.removeprefix("megasweep: check ")) for line in lines]
+
+
+def test_only_rank_0_reports_a_pass_and_its_lines_are_strict_json(monkeypatch, capsys):
+    (check,) = reported(monkeypatch, capsys, True, True, difference=float("nan"))
+    assert check["difference"] is None
+
+
+def test_any_rank_reports_a_failure(monkeypatch, capsys):
+    checks = reported(monkeypatch, capsys, True, False, difference=np.float32(0.5))
+    assert [(c["passed"], c["difference"]) for c in checks] == [(True, 0.5), (False, 0.5)]

@@ -42,15 +42,15 @@ def _timing(log: Log, match: Match) -> None:
 @rule("megasweep: check ", _OBJECT)
 def _check(log: Log, match: Match) -> None:
     facts = _facts(match)
-    log.launch.checks.append(
-        {
-            "name": str(facts.get("name", "check")),
-            "passed": facts.get("passed") is True,
-            "message": str(facts.get("message", "its line in the log cannot be read")),
-            "difference": _amount(facts.get("difference")),
-            "tolerance": _amount(facts.get("tolerance")),
-        }
-    )
+    check = {
+        "name": str(facts.get("name", "check")),
+        "passed": facts.get("passed") is True,
+        "message": str(facts.get("message", "its line in the log cannot be read")),
+        "difference": _amount(facts.get("difference")),
+        "tolerance": _amount(facts.get("tolerance")),
+    }
+    if check not in log.launch.checks:  # every rank logs a failure
+        log.launch.checks.append(check)
 
 
 @rule("megasweep: done {}")
