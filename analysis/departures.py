@@ -1,4 +1,4 @@
-"""Where the arguments that Megatron logged differ from those that it was given."""
+"""Where what a run logged differs from what it was given."""
 
 import math
 from collections.abc import Iterator
@@ -12,6 +12,11 @@ _PRINTED_AS = {"fp8_format": "fp8", "fp4_format": "fp4"}
 
 def departures(run: Run, launch: Launch) -> Iterator[str]:
     """Megatron switches some options off without a word."""
+    if launch.recount:
+        yield (
+            f"{launch.recount} with another loss, and only the first is read, so "
+            "workload.patterns.iteration needs a count that never restarts"
+        )
     planned, logged = (
         Arguments.from_argv([] if run.program else run.argv),
         Arguments(launch.arguments),

@@ -58,9 +58,7 @@ def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
     if not exit_code and (_reached_the_end(launch) or (exit_code is None and launch.done)):
         return Outcome(Status.COMPLETED)
     if not exit_code and launch.has_returned and not launch.train_iters:
-        if launch.dialect == "patterns" and not (launch.steps or launch.validations):
-            return Outcome(Status.FAILED, "it ended well, but no line matches workload.patterns")
-        return Outcome(Status.COMPLETED)
+        return _of_a_program_that_returned(launch)
     if exit_code != 0 and (failure := _failure(launch)):
         return failure
     if exit_code:
@@ -71,6 +69,21 @@ def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
     if launch.has_trained:
         return Outcome(Status.TRUNCATED, "it has no step lines, which the last rank prints")
     return Outcome(Status.TRUNCATED, "it stopped before its first iteration")
+
+
+def _of_a_program_that_returned(launch: Launch) -> Outcome:
+    """Its lines do not say how far it should have got, but its command may."""
+    if launch.unread:
+        return Outcome(Status.FAILED, f"it ended well, but {launch.unread}")
+    if launch.dialect == "patterns" and not (launch.steps or launch.validations):
+        return Outcome(Status.FAILED, "it ended well, but no line matches workload.patterns")
+    total, last = launch.workload.get("train_iters"), launch.last_iteration
+    if isinstance(total, int) and last:
+        # It may count from 0, and log only every so many steps.
+        logged = itertools.pairwise([0, *launch.steps["iteration"]])
+        if last + max(later - earlier for earlier, later in logged) < total:
+            return Outcome(Status.TRUNCATED, f"it stopped at iteration {last} of {total}")
+    return Outcome(Status.COMPLETED)
 
 
 def _first_nan(steps: Steps) -> int | None:

@@ -59,6 +59,8 @@ class Launch:
     timing: dict[str, Any] = field(default_factory=dict)  # if its steps are the harness's samples
     checks: list[dict[str, Any]] = field(default_factory=list)  # that it made of its own output
     has_returned: bool = False  # the program came to its end
+    unread: str | None = None  # why one of the user's patterns gave no number
+    recount: str | None = None  # where the steps that they find start again, with other losses
 
     @property
     def versions(self) -> dict[str, str]:
@@ -94,6 +96,7 @@ class Launch:
         self.workload, self.timing = self.workload or other.workload, self.timing or other.timing
         self.checks += other.checks
         self.has_returned |= other.has_returned
+        self.unread, self.recount = self.unread or other.unread, self.recount or other.recount
         self.drop_repeats()
 
     def drop_repeats(self) -> None:

@@ -11,15 +11,21 @@ from megasweep.analysis.logs.steps import Row, Steps
 
 _LONGEST_LINE = 4000
 _LAST_ITERATION = 10**12
+_NEEDED = ("iteration", "loss", "step_ms", "step_s")  # a run may well print none of the others
+_RANKS_LAG = 2  # steps by which one rank's lines may trail another's
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_NOT_FINITE = re.compile(r"\b(nan|inf(inity)?)\b", re.IGNORECASE)
 
 
 def read_by_patterns(launch: Launch, texts: Iterable[str], patterns: Mapping[str, str]) -> None:
     """Replace the launch's steps. What several ranks print for an iteration counts once."""
+    finder = _Finder(patterns)
     rows: dict[int, Row] = {}
-    at = 0
-    for found in _findings(texts, patterns):
+    at = highest = 0
+    for found in finder.findings(texts):
         if 0 <= (stated := found.pop("iteration", math.nan)) < _LAST_ITERATION:
             at = int(stated)
+            highest = max(highest, at)
             rows.setdefault(at, {})
         if (loss := found.pop("val_loss", None)) is not None:
             launch.validations.append(Validation(at, "validation", loss, None))
@@ -30,31 +36,56 @@ def read_by_patterns(launch: Launch, texts: Iterable[str], patterns: Mapping[str
             rows.setdefault(at, {})
         if at in rows:
             rows[at] = found | rows[at]
+            if at < highest - _RANKS_LAG and "loss" in found and found["loss"] != rows[at]["loss"]:
+                launch.recount = launch.recount or f"step {at} comes again after step {highest}"
     launch.dialect, launch.steps, launch.train_iters = "patterns", Steps(), None
+    launch.unread = next(finder.complaints(), None)
     for iteration in sorted(rows):
         launch.steps.append({"iteration": iteration, **rows[iteration]})
     launch.drop_repeats()
 
 
-def _findings(texts: Iterable[str], patterns: Mapping[str, str]) -> Iterator[Row]:
-    compiled = {}
-    for name, pattern in patterns.items():
-        with contextlib.suppress(re.error, TypeError):  # a damaged log; the plan has checked them
-            compiled[name] = re.compile(pattern)
-    for line in (line for text in texts for line in text.splitlines()):
-        if not line.startswith("megasweep: ") and (found := _in_line(line, compiled)):
-            yield found
+class _Finder:
+    """Remembers which patterns have given a number, and what the others found instead."""
+
+    def __init__(self, patterns: Mapping[str, str]) -> None:
+        self._patterns: dict[str, re.Pattern[str]] = {}
+        self._read: set[str] = set()
+        self._instead: dict[str, str] = {}
+        for name, text in patterns.items():
+            with contextlib.suppress(re.error, TypeError):  # a damaged log; the plan checked them
+                self._patterns[name] = re.compile(text)
+
+    def findings(self, texts: Iterable[str]) -> Iterator[Row]:
+        for line in (line for text in texts for line in text.splitlines()):
+            if not line.startswith("megasweep: ") and (found := self._in_line(line)):
+                yield found
+
+    def complaints(self) -> Iterator[str]:
+        for name in _NEEDED:
+            if name in self._patterns and name not in self._read:
+                key, text = f"workload.patterns.{name}", self._instead.get(name)
+                yield f"{key} finds {text!r}, not a number" if text else f"no line matches {key}"
+
+    def _in_line(self, line: str) -> Row:
+        found: Row = {}
+        for name, pattern in self._patterns.items():
+            match = pattern.search(line, 0, _LONGEST_LINE)
+            if not (match and pattern.groups and (text := match[1])):
+                continue
+            if math.isfinite(value := _number(text)):
+                found[name] = value
+                self._read.add(name)
+            elif name == "loss" and _NOT_FINITE.search(text):
+                found["nan_iterations"] = 1
+            else:
+                self._instead.setdefault(name, text[:40])
+        if "step_s" in found:
+            found["step_ms"] = 1000 * found.pop("step_s")
+        return found
 
 
-def _in_line(line: str, patterns: Mapping[str, re.Pattern[str]]) -> Row:
-    texts = {
-        name: match[1].replace(",", "").rstrip(".").lower()
-        for name, pattern in patterns.items()
-        if pattern.groups and (match := pattern.search(line, 0, _LONGEST_LINE)) and match[1]
-    }
-    found = {name: value for name, text in texts.items() if math.isfinite(value := number(text))}
-    if "step_s" in found:
-        found["step_ms"] = 1000 * found.pop("step_s")
-    if texts.get("loss", "").lstrip("+-") in ("nan", "inf"):
-        found["nan_iterations"] = 1
-    return found
+def _number(text: str) -> float:
+    """Only commas between thousands are dropped: 0,25 is not 25."""
+    text = text.strip().rstrip(".,;")
+    return number(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)

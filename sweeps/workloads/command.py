@@ -102,10 +102,14 @@ class Command(Workload):
     def program(self, s: Settings, at: Layout) -> Program:
         values = placeholders.values(s, at) | self.params
         words = [placeholders.filled(word, values, for_shell=self.shell) for word in self._words]
+        patterns = {name: text for name, text in self.patterns.items() if text}
+        numbers_steps = "iteration" in patterns or not patterns
+        is_told = "train.train_iters" in self.uses()
         return Program(
             command=["bash", "-c", *words] if self.shell else words,
             one_per_node=self.processes == "node",
-            patterns={name: text for name, text in self.patterns.items() if text},
+            patterns=patterns,
+            train_iters=s.train.train_iters if is_told and numbers_steps else None,
             fingerprint=_scripts_named_in(words),
         )
 

@@ -17,6 +17,7 @@ class Program:
     command: Sequence[str] = ()
     one_per_node: bool = False  # for a command that starts its node's ranks itself
     patterns: Mapping[str, str] = field(default_factory=dict)  # a column: its regular expression
+    train_iters: int | None = None  # the step that its log should reach
     is_timed: bool = False  # short and timed: such runs take turns, and share a Slurm job
     fingerprint: str = ""  # of code or data, so that a change makes a new run
 
