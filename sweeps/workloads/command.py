@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
-from megasweep.sweeps.errors import choices
 from megasweep.sweeps.fields import Many, Scalar
 from megasweep.sweeps.layout import Layout
 from megasweep.sweeps.records import digest
@@ -20,28 +19,10 @@ from megasweep.sweeps.secrets import looks_secret
 from megasweep.sweeps.settings import Settings
 from megasweep.sweeps.workloads import placeholders
 from megasweep.sweeps.workloads.base import Workload
-from megasweep.sweeps.workloads.program import Program
+from megasweep.sweeps.workloads.program import Program, checked_patterns
 
-_READABLE = (
-    *("iteration", "loss", "step_ms", "step_s", "grad_norm", "lr"),
-    *("tokens_per_s_per_gpu", "val_loss", "peak_memory_mb"),
-)
 _SCRIPTS = (".py", ".sh", ".toml", ".yaml", ".yml", ".gin")
 _LARGEST_SCRIPT = 2**22
-
-
-def _patterns(given: dict[str, str | None]) -> dict[str, str | None]:
-    patterns = {name: text for name, text in given.items() if text is not None}
-    for name, text in patterns.items():
-        if name not in _READABLE:
-            raise ValueError(f"{name} cannot be read. {choices(name, _READABLE)[:-1]}")
-        try:
-            groups = re.compile(text).groups
-        except (re.error, OverflowError) as error:
-            raise ValueError(f"{name} is not a regular expression ({error})") from None
-        if groups != 1:
-            raise ValueError(f"{name} has {groups} groups, and needs one (...) around the number")
-    return dict(patterns)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +32,7 @@ class Command(Workload):
     shell: bool
     params: dict[str, Scalar]
     same_work: Annotated[tuple[str, ...], Many]
-    patterns: Annotated[dict[str, str | None], AfterValidator(_patterns)]
+    patterns: Annotated[dict[str, str | None], AfterValidator(checked_patterns)]
 
     def __post_init__(self) -> None:
         if not any(self._words) or any("\0" in word for word in self._words):

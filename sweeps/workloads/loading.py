@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from megasweep.sweeps.errors import UsageError, choices
 from megasweep.sweeps.validation import describe
 from megasweep.sweeps.workloads.base import Workload
+from megasweep.sweeps.workloads.guard import blamed, guard
 
 _TARGET = "_target_"
 _config_dirs: list[str] = []
@@ -40,7 +42,14 @@ def workload_of(section: dict[str, Any]) -> Workload:
     if unknown := [key for key in fields if key not in known]:
         raise UsageError(f"Unknown key workload.{unknown[0]}. {choices(unknown[0], known)}")
     if kind not in _adapters:
-        _adapters[kind] = TypeAdapter(kind)
+        guard(kind)
+        with blamed(kind, f"Reading the types of {kind.__name__}'s fields"):
+            _adapters[kind] = TypeAdapter(kind)
+    with blamed(kind, kind.__name__):
+        return _validated(kind, fields)
+
+
+def _validated(kind: type[Workload], fields: dict[str, Any]) -> Workload:
     try:
         return _adapters[kind].validate_python(fields)
     except ValidationError as error:
@@ -68,6 +77,8 @@ def _class(target: str) -> type[Workload]:
         sys.path[:] = before
     if not (isinstance(found, type) and issubclass(found, Workload)):
         raise UsageError(f"workload.{_TARGET}: {target} is not a subclass of megasweep.Workload.")
+    if inspect.get_annotations(found) and "__dataclass_fields__" not in vars(found):
+        raise UsageError(f"{target} needs @dataclass(frozen=True, kw_only=True) for its fields.")
     if found.program is Workload.program and found.run_maker is Workload.run_maker:
         raise UsageError(f"workload.{_TARGET}: {target} needs a `program` method.")
     return found

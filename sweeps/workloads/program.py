@@ -1,8 +1,16 @@
 """What a run's ranks execute. It is kept with the run as plain data."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from megasweep.sweeps.errors import choices
+
+_READABLE = (
+    *("iteration", "loss", "step_ms", "step_s", "grad_norm", "lr"),
+    *("tokens_per_s_per_gpu", "val_loss", "peak_memory_mb"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,3 +32,17 @@ class Program:
     def __post_init__(self) -> None:
         if bool(self.entry) == bool(self.command):
             raise ValueError("a Program has either an entry or a command")
+
+
+def checked_patterns(given: Mapping[str, str | None]) -> dict[str, str | None]:
+    patterns = {name: text for name, text in given.items() if text is not None}
+    for name, text in patterns.items():
+        if name not in _READABLE:
+            raise ValueError(f"{name} cannot be read. {choices(name, _READABLE)[:-1]}")
+        try:
+            groups = re.compile(text).groups
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"{name} is not a regular expression ({error})") from None
+        if groups != 1:
+            raise ValueError(f"{name} has {groups} groups, and needs one (...) around the number")
+    return dict(patterns)
