@@ -72,3 +72,11 @@ def test_a_count_that_restarts_is_no_plan_kept_but_a_lagging_rank_is():
     (said,) = departures(run, launch_of(*epoch, "step 1 loss 1.5"))
     assert said.startswith("step 1 comes again after step 5 with another loss")
     assert not list(departures(run, launch_of(*epoch, *epoch, "step 4 loss 2.4")))
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank0]: "])
+@pytest.mark.parametrize("error", ["StopIteration", "torch._dynamo.exc.InvalidBackend: No such"])
+def test_an_exception_of_any_name_is_the_cause(prefix, error):
+    lines = ["Traceback (most recent call last):", '  File "train.py", line 3', "    go()", error]
+    launch = launch_of(*(prefix + line for line in lines), "megasweep: rank 0 exited with 1")
+    assert judge(launch, 1).cause == error

@@ -52,3 +52,16 @@ def _problem(log: Log, match: Match) -> None:
 
 for _start in _MESSAGES:
     rule(_start, "(.*)")(_problem)
+
+
+@rule(
+    "Traceback (most recent call last):\n",
+    r"(?:(?:\[rank\d+\]: )?  .*\n){1,2000}(?:\[rank\d+\]: )?(([\w.]{1,200})(?:: .*)?)\n"
+    r"(?!(?:\[rank\d+\]: ?)?\n(?:\[rank\d+\]: )?(?:During handling|The above exception))",
+)
+def _other_exception(log: Log, match: Match) -> None:
+    """A user's program can end in one of any name, such as StopIteration."""
+    if log.workload and not match[2].endswith(("Error", "Exception", "KeyboardInterrupt")):
+        lines = match[0].splitlines()[-_EVIDENCE_LINES:]
+        evidence = "\n".join(line[:_EVIDENCE_WIDTH] for line in lines)
+        log.add_problem(match[1][:_LONGEST_MESSAGE], evidence)
