@@ -59,7 +59,7 @@ def test_a_gated_feed_forward_on_dp2_x_tp2_matches_and_a_wrong_plan_is_caught():
 
 def test_weights_split_over_dp_match_and_a_model_that_cannot_be_used_says_why(tmp_path):
     (tmp_path / "empty").mkdir()
-    sources = f"model.source=google-t5/t5-small,google/flan-t5-small,./empty"
+    sources = "model.source=google-t5/t5-small,google/flan-t5-small,./empty"
     rules = ["gpus=2", "parallel.tp=1", "+sharding.embed=dp"]
     megasweep("run", "workload=t5_encoder", *BRIEF, *rules, sources, expect=1)
     runs = api.load("out").runs
