@@ -6,7 +6,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -93,7 +93,7 @@ def _subject(_: Workload, answer: object) -> str:
 
 @functools.cache
 def _program_types() -> dict[str, TypeAdapter[Any]]:
-    return {field.name: TypeAdapter(field.type) for field in dataclasses.fields(Program)}
+    return {name: TypeAdapter(kind) for name, kind in get_type_hints(Program).items()}
 
 
 def _program(_: Workload, answer: object) -> Program:
