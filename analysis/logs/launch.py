@@ -59,7 +59,7 @@ class Launch:
     timing: dict[str, Any] = field(default_factory=dict)  # if its steps are the harness's samples
     checks: list[dict[str, Any]] = field(default_factory=list)  # that it made of its own output
     has_returned: bool = False  # the program came to its end
-    unread: str | None = None  # why one of the user's patterns gave no number
+    unread: str | None = None  # what of a program's output could not be read
     recount: str | None = None  # where the steps that they find start again, with other losses
 
     @property

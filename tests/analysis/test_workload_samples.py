@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import megasweep
+from megasweep.analysis.logs.reader import read_log
+from megasweep.analysis.outcomes import judge
 from megasweep.cli import main
 from tests.helpers import ROOT
 
@@ -65,3 +67,12 @@ def test_compare_fails_a_call_that_has_become_slower(compared):
 def test_compare_fails_an_output_that_has_become_wrong(compared):
     failed = compared(2, lambda text: text.replace('"passed": true', '"passed": false'))
     assert failed == [("t5_small_dp1_tp2_pp1_fp32", "run")]
+
+
+def test_a_second_timing_is_not_mixed_into_the_first(sample):
+    log = Path(megasweep.load(sample).runs.source[0])
+    second = 'megasweep: timing {"samples_ms": [1.0]}\n'
+    log.write_text(log.read_text().replace("megasweep: done", second + "megasweep: done"))
+    (launch,) = read_log(log)
+    assert len(launch.steps) == 9
+    assert "a second timing" in judge(launch, 0).cause

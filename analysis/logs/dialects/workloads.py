@@ -31,6 +31,9 @@ def _timing(log: Log, match: Match) -> None:
     facts, launch = _facts(match), log.launch
     if not isinstance(samples := facts.get("samples_ms"), list):
         return
+    if launch.timing:  # their samples would be mixed
+        launch.unread = "it reported a second timing. Make each call a point of the sweep"
+        return
     launch.dialect = "timing"
     launch.timing = {"first_call_ms": _amount(facts.get("first_call_ms"))}
     for sample in samples:
