@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from megasweep.analysis.logs.launch import Launch
+from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.logs.tail import read_tail
 from megasweep.conclusion import conclude
 from megasweep.sweeps.attempts import Status
@@ -21,7 +22,8 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
 
 
 def status_row(run: Run, state: State) -> dict[str, Any]:
-    launch = read_tail(state.log) if state.log else Launch()
+    launch = _so_far(run, state)
+    total = run.settings.get("train.train_iters") or launch.train_iters
     loss = launch.steps.value("loss", -1) if launch.steps else math.nan
     return {
         "id": run.id,
@@ -29,9 +31,9 @@ def status_row(run: Run, state: State) -> dict[str, Any]:
         "status": state.status,
         "attempts": state.attempt.number if state.attempt else 0,
         "last_iteration": launch.last_iteration,
-        "train_iters": run.settings["train.train_iters"],
+        "train_iters": total,
         "loss": loss if math.isfinite(loss) else None,
-        "seconds_left": _seconds_left(launch) if state.status == Status.RUNNING else None,
+        "seconds_left": _seconds_left(launch, total) if state.status == Status.RUNNING else None,
         "cause": state.record.cause,
         "log": state.log and str(state.log),
         "slurm_job": state.slurm_job or state.record.slurm_job,
@@ -39,11 +41,21 @@ def status_row(run: Run, state: State) -> dict[str, Any]:
     }
 
 
-def _seconds_left(launch: Launch) -> int | None:
+def _so_far(run: Run, state: State) -> Launch:
+    """Only Megatron's steps can be read from the end of a log alone."""
+    if not state.log:
+        return Launch()
+    try:
+        return read_log(state.log)[-1] if run.program else read_tail(state.log)
+    except OSError:
+        return Launch()
+
+
+def _seconds_left(launch: Launch, planned: int | None) -> int | None:
     times = [ms for ms in launch.steps["step_ms"][1:] if ms > 0]
-    if not times or not launch.train_iters:
+    if not times or not (total := launch.train_iters or planned):
         return None
-    steps_left = launch.train_iters - (launch.last_iteration or 0)
+    steps_left = max(0, total - (launch.last_iteration or 0))
     return round(steps_left * statistics.median(times) / 1000)
 
 

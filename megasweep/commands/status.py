@@ -42,7 +42,7 @@ def _print_table(found: Survey, runs: list[Run]) -> None:
                 row["id"],
                 row["name"],
                 row["status"],
-                f"{row['last_iteration'] or 0}/{row['train_iters']}",
+                _progress(row["last_iteration"] or 0, row["train_iters"]),
                 number(row["loss"], ".4f"),
                 None if row["seconds_left"] is None else timedelta(seconds=row["seconds_left"]),
                 row["attempts"],
@@ -52,3 +52,7 @@ def _print_table(found: Survey, runs: list[Run]) -> None:
         ),
     )
     say(f"\n{summary(found, runs)}")
+
+
+def _progress(step: int, total: int | None) -> str:
+    return f"{step}/{total}" if total else str(step)

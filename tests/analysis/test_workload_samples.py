@@ -76,3 +76,13 @@ def test_a_second_timing_is_not_mixed_into_the_first(sample):
     (launch,) = read_log(log)
     assert len(launch.steps) == 9
     assert "a second timing" in judge(launch, 0).cause
+
+
+def test_status_shows_every_workloads_progress(sample, capsys):
+    assert main(["status", str(sample), "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["runs"]
+    progress = [(row["last_iteration"], row["train_iters"]) for row in rows]
+    assert progress == [(9, None)] * 4 + [(4, 4)] * 2
+    assert rows[-1]["loss"] == pytest.approx(3.96581, abs=1e-5)
+    assert main(["status", str(sample)]) == 0
+    assert "None" not in capsys.readouterr().out
