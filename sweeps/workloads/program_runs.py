@@ -66,6 +66,7 @@ def _settings(
     s: Settings, at: Layout, environment: Environment, image: str | None
 ) -> dict[str, Any]:
     chosen = {config_key(a): value for a, value in at._asdict().items() if a not in MESH_AXES}
+    chosen |= scope.flat("sharding", s.sharding)
     uses = (*s.workload.uses(), "train.seed")
     used = {
         key: value

@@ -47,10 +47,10 @@ class T5Encoder(Workload):
 
     def uses(self) -> Sequence[str]:
         layout = ("parallel.dp", "parallel.tp", "train.micro_batch_size")
-        return (*layout, "dtype", *(f"model.{key}" for key in _MODEL_KEYS))
+        return (*layout, "dtype", "sharding", *(f"model.{key}" for key in _MODEL_KEYS))
 
     def variants(self) -> Sequence[str]:
-        return ("workload", "train.micro_batch_size")
+        return ("workload", "sharding", "train.micro_batch_size")
 
     def varied(self) -> dict[str, Any]:
         unread = () if self.compile else ("workload.compile_backend",)
@@ -114,13 +114,17 @@ class T5Encoder(Workload):
         context = {
             key: value
             for key, value in settings.items()
-            if key not in (*apart, "workload.compile_backend")
+            if not scope.covers((*apart, "workload.compile_backend", "sharding"), key)
         }
         batch = at.micro_batch_size * (at.dp or 1)
         words = [f"dp{at.dp}", f"tp{at.tp}", s.dtype]
         if self.compile:
             words.append(self.compile_backend or "compiled")
-        words += [f"sharding.{axis}" for axis, mesh_axes in s.sharding.items() if mesh_axes]
+        words += [
+            f"{axis}={'x'.join(mesh_axes)}"
+            for axis, mesh_axes in t5_table(s.sharding).items()
+            if s.sharding.get(axis)
+        ]
         return ChartPoint(
             subject=s.model.name,
             context=context | {"hardware": s.hardware.name, "batch": batch},

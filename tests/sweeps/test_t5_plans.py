@@ -69,3 +69,14 @@ def test_a_rule_that_the_ranks_cannot_follow_is_refused():
 def test_the_backends_follow_the_device_unless_they_are_set(overrides, expected):
     given = planned("workload.compile=true", *overrides.split()).runs[0].program["arguments"]
     assert (given["device"], given["process_group"], given["compile_backend"]) == expected
+
+
+def test_runs_under_other_sharding_rules_are_variants_of_the_same_work():
+    over_dp, over_tp = (
+        planned("gpus=2", "parallel.tp=2", f"+sharding.input_vocab={axis}").runs[0]
+        for axis in ("dp", "tp")
+    )
+    assert over_dp.work == over_tp.work
+    assert over_dp.chart_point["context"] == over_tp.chart_point["context"]
+    assert over_tp.settings["sharding.input_vocab"] == "tp"
+    assert over_tp.chart_point["variant"] == "dp1 tp2 fp32 input_vocab=tp"
