@@ -92,6 +92,9 @@ def _samples(path: Path, gpus: Gpus) -> list[Sample]:
 
 def _of_sweep(folder: SweepFolder, gpus: Gpus) -> Iterator[Sample]:
     runs = folder.read().runs
+    if others := sorted({run.workload for run in runs if run.program}):
+        warn(f"Runs of workload={', '.join(others)} are left out, since they have no predictions.")
+    runs = [run for run in runs if not run.program]
     results = load(folder.root).runs.set_index("run_id").to_dict("index")
     runs = [
         r for r in runs if r.device != "cpu" and results[r.id]["status"] in ("completed", "oom")

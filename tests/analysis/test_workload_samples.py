@@ -86,3 +86,12 @@ def test_status_shows_every_workloads_progress(sample, capsys):
     assert rows[-1]["loss"] == pytest.approx(3.96581, abs=1e-5)
     assert main(["status", str(sample)]) == 0
     assert "None" not in capsys.readouterr().out
+
+
+def test_fit_leaves_out_the_runs_that_have_no_predictions(sample, capsys):
+    manifest = sample / "sweep.json"
+    manifest.write_text(re.sub(r'"device": ?"cpu"', '"device": "cuda"', manifest.read_text()))
+    assert main(["fit", str(sample), "-o", "mine.yaml"]) == 2
+    said = " ".join(capsys.readouterr().err.split())
+    assert "workload=command, function, t5_encoder are left out" in said
+    assert "nothing to fit" in said
