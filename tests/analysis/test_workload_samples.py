@@ -95,3 +95,10 @@ def test_fit_leaves_out_the_runs_that_have_no_predictions(sample, capsys):
     said = " ".join(capsys.readouterr().err.split())
     assert "workload=command, function, t5_encoder are left out" in said
     assert "nothing to fit" in said
+
+
+def test_the_report_names_no_precision_for_a_command_that_has_none(sample):
+    assert main(["report", str(sample)]) == 0
+    assert re.search(
+        r"largest gap at any step[^<]*<a [^<]*</a> \(", (sample / "report.html").read_text()
+    )
