@@ -87,7 +87,7 @@ class Command(Workload):
         numbers_steps = "iteration" in patterns or not patterns
         is_told = "train.train_iters" in self.uses()
         return Program(
-            command=["bash", "-c", *words] if self.shell else words,
+            command=["bash", "-o", "pipefail", "-c", *words] if self.shell else words,
             one_per_node=self.processes == "node",
             patterns=patterns,
             train_iters=s.train.train_iters if is_told and numbers_steps else None,

@@ -77,3 +77,8 @@ def test_mistakes_are_named(command, override, said):
 def test_a_value_is_never_shell_code(value, line):
     script = filled(line, {"x": value}, for_shell=True)
     assert subprocess.check_output(["bash", "-c", script], text=True) == f"-{value}"
+
+
+def test_a_pipe_does_not_hide_a_failure():
+    (run,) = planned("false | tee log", "workload.shell=true", "gpus=1").runs
+    assert subprocess.run(run.argv).returncode == 1
