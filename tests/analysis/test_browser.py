@@ -54,7 +54,7 @@ def column(page, key):
 def test_sorting_is_by_value_with_unknown_last(page):
     heading = page.locator("[data-key=step_ms_median] button")
     heading.click()
-    rising = ["1.0", "309.0", "318.0", "336.0", "609.0", "1,209.0"]
+    rising = ["1.00", "309.0", "318.0", "336.0", "609.0", "1,209.0"]
     assert column(page, "step_ms_median") == rising
     heading.press("Enter")
     assert column(page, "step_ms_median") == rising[::-1]
