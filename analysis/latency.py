@@ -92,6 +92,12 @@ class Chart:
         ]
         return sorted(found, key=lambda speedup: speedup.size or 0)
 
+    @property
+    def headline(self) -> Speedup | None:
+        """The best variant at the largest size that has a speed-up."""
+        ranked = {(s.size or 0, s.ratio.value): s for s in self.speedups if s.ratio}
+        return ranked[max(ranked)] if ranked else None
+
 
 def charts_of(runs: list[ComparedRun], results: Results) -> list[Chart]:
     latest = {run.row["run_id"]: run for run in runs if not run.is_past}

@@ -75,6 +75,8 @@ def _of_a_program_that_returned(launch: Launch) -> Outcome:
     """Its lines do not say how far it should have got, but its command may."""
     if launch.unread:
         return Outcome(Status.FAILED, f"it ended well, but {launch.unread}")
+    if launch.workload.get("is_timed") and not launch.steps:
+        return Outcome(Status.FAILED, "it ended well, but never called timing.report")
     if launch.dialect == "patterns" and not (launch.steps or launch.validations):
         return Outcome(Status.FAILED, "it ended well, but no line matches workload.patterns")
     total, last = launch.workload.get("train_iters"), launch.last_iteration

@@ -65,7 +65,7 @@ def _run(options: argparse.Namespace) -> int:
     is_first_node = options.nodes == 1 or os.environ["SLURM_PROCID"] == "0"
     if is_first_node:  # with this line, the log can be read without the sweep folder
         facts = {"name": options.workload, "device": options.device, "gpus": options.ranks}
-        facts |= {key: program.get(key) for key in ("patterns", "train_iters")}
+        facts |= {key: program.get(key) for key in ("patterns", "train_iters", "is_timed")}
         print(f"megasweep: workload {json.dumps(facts)}")
     if options.device == "cpu":
         _import(program)  # before the fork, which CUDA would not survive

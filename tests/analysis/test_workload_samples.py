@@ -10,8 +10,10 @@ import pytest
 import megasweep
 from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.outcomes import judge
+from megasweep.analysis.logs.reader import read_log
+from megasweep.analysis.outcomes import judge
 from megasweep.cli import main
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write
 
 BASELINE = ROOT / "tests/data/baseline-v2.json"
 
@@ -102,3 +104,12 @@ def test_the_report_names_no_precision_for_a_command_that_has_none(sample):
     assert re.search(
         r"largest gap at any step[^<]*<a [^<]*</a> \(", (sample / "report.html").read_text()
     )
+
+
+def test_a_timed_program_that_reports_no_timing_has_failed():
+    opening = 'megasweep: workload {"name": "mine", "is_timed": true}\n'
+    check = 'megasweep: check {"name": "order", "passed": true}\n'
+    outcome = judge(
+        read_log(write(Path("a.log"), f"{opening}{check}megasweep: done {{}}\n"))[-1], 0
+    )
+    assert (outcome.status, "timing.report" in outcome.cause) == ("failed", True)

@@ -43,6 +43,7 @@ def test_the_report_shows_latency_and_parity(documented):
     page = (documented / "report.html").read_text()
     plot = page.partition('aria-label="Latency against seq_length"')[2].partition("</figure>")[0]
     assert all(f"tp{tp} fp32</text>" in plot for tp in (1, 2))
+    assert re.search(r"dp1 tp2 fp32</strong> is [\d.]+. as fast as dp1 tp1 fp32", page)
     assert len(re.findall(r"Its check of parity passed", page)) >= 4
 
 
