@@ -10,8 +10,6 @@ import pytest
 import megasweep
 from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.outcomes import judge
-from megasweep.analysis.logs.reader import read_log
-from megasweep.analysis.outcomes import judge
 from megasweep.cli import main
 from tests.helpers import ROOT, write
 
