@@ -20,14 +20,19 @@ LAYOUTS = ["model=gpt_tiny", "hardware=cpu", "dtype=fp32", "impl=local"]
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that launch jobs take turns and share their runs. The others run beside them."""
+    """A worker takes a whole group: the tests of one share its runs, or the cluster."""
+    shared_runs = {"layouts_sweep", "megatron_answer"}
+    sharing = {item.path for item in items if shared_runs.intersection(item.fixturenames)}
     for item in items:
-        launches = (
-            item.get_closest_marker("training")
-            or "launchers" in item.path.parts
-            or {"layouts_sweep", "megatron_answer"}.intersection(item.fixturenames)
-        )
-        item.add_marker(pytest.mark.xdist_group("jobs" if launches else "others"))
+        if item.path.parent.name == "slurm":
+            group = "slurm"
+        elif item.path in sharing:
+            group = "shared_runs"
+        elif item.get_closest_marker("training") or item.path.parent.name == "launchers":
+            group = "own_runs"
+        else:
+            group = "others"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)
