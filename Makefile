@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/megasweep demo
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --durations 25
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 25
 
 lint: install
 	$(BIN)/ruff check .

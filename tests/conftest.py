@@ -20,19 +20,21 @@ LAYOUTS = ["model=gpt_tiny", "hardware=cpu", "dtype=fp32", "impl=local"]
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A worker takes a whole group: the tests of one share its runs, or the cluster."""
+    """A worker takes a whole group. The long ones go first, and single files fill the rest."""
     shared_runs = {"layouts_sweep", "megatron_answer"}
     sharing = {item.path for item in items if shared_runs.intersection(item.fixturenames)}
-    for item in items:
+    training = {item.path for item in items if item.get_closest_marker("training")}
+
+    def turn_and_group(item):
         if item.path.parent.name == "slurm":
-            group = "slurm"
-        elif item.path in sharing:
-            group = "shared_runs"
-        elif item.get_closest_marker("training") or item.path.parent.name == "launchers":
-            group = "own_runs"
-        else:
-            group = "others"
-        item.add_marker(pytest.mark.xdist_group(group))
+            return 0, "slurm"
+        if item.path in sharing:
+            return 1, "shared_runs"
+        return 2 if item.path in training else 3, f"{item.path.parent.name}.{item.path.stem}"
+
+    items.sort(key=lambda item: turn_and_group(item)[0])
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(turn_and_group(item)[1]))
 
 
 @pytest.fixture(autouse=True)
