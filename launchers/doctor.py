@@ -22,6 +22,7 @@ from megasweep.launchers.slurm.script import script_text, setup_failure, write_s
 from megasweep.launchers.slurm.site import Site
 from megasweep.launchers.slurm.submit import require_plain_path, sbatch, step_for
 from megasweep.launchers.trainer_command import TrainerCommand
+from megasweep.sweeps.attempts import ATTEMPT_VARIABLE
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.folder import SweepFolder
 from megasweep.sweeps.plan import Plan
@@ -103,7 +104,7 @@ def run_probe(command: list[str], env: dict[str, str], home: Path) -> None:
         if cause := setup_failure():
             log.write(f"SetupError: {cause}\n")
             return
-        variables = os.environ | env | {"MEGASWEEP_ATTEMPT": str(home)}
+        variables = os.environ | env | {ATTEMPT_VARIABLE: str(home)}
         try:
             subprocess.run(
                 command, env=variables, stdout=log, stderr=log, timeout=60 * _PROBE_MINUTES

@@ -16,11 +16,10 @@ from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.outcomes import Outcome, judge
 from megasweep.launchers.log_copier import LogCopier
 from megasweep.launchers.watchdog import Patience, Watchdog
-from megasweep.sweeps.attempts import Attempt, Process, Record, Status, now
+from megasweep.sweeps.attempts import ATTEMPT_VARIABLE, Attempt, Process, Record, Status, now
 from megasweep.sweeps.secrets import HIDDEN, looks_secret, secret_values
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_ATTEMPT = "MEGASWEEP_ATTEMPT"
 _POLL_S = 0.1
 _GRACE_S = 2  # for srun to pass the end on to other nodes; well inside Slurm's KillWait
 # Inherited variables that can change a result or its speed.
@@ -147,7 +146,7 @@ def _run(task: Task, attempt: Attempt, surroundings: Surroundings) -> tuple[int,
         attempt.log.open("ab", buffering=0) as log,
         subprocess.Popen(
             task.command,
-            env=os.environ | task.env | {_ATTEMPT: str(attempt.folder)},
+            env=os.environ | task.env | {ATTEMPT_VARIABLE: str(attempt.folder)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -182,5 +181,5 @@ def _end_strays(attempt: Attempt) -> None:
     """Those that have left the group, as torchrun's workers do. They would keep their GPUs."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.environ().get(_ATTEMPT) == str(attempt.folder):
+            if process.environ().get(ATTEMPT_VARIABLE) == str(attempt.folder):
                 process.kill()

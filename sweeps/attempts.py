@@ -12,6 +12,8 @@ import psutil
 
 from megasweep.sweeps.files import read_json, write_json
 
+ATTEMPT_VARIABLE = "MEGASWEEP_ATTEMPT"  # gives its processes the attempt's folder
+
 
 class Status(StrEnum):
     PENDING = "pending"

@@ -60,7 +60,7 @@ class Launch:
     checks: list[dict[str, Any]] = field(default_factory=list)  # that it made of its own output
     has_returned: bool = False  # the program came to its end
     unread: str | None = None  # what of a program's output could not be read
-    recount: str | None = None  # where the steps that they find start again, with other losses
+    recount: str | None = None  # where its steps start again, with other losses
 
     @property
     def versions(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from megasweep.sweeps.attempts import ATTEMPT_VARIABLE
 from megasweep.sweeps.errors import choices
 from megasweep.sweeps.layout import Layout, config_key
 from megasweep.sweeps.model import Model
@@ -33,7 +34,7 @@ _LATE = {
     "local_rank": "LOCAL_RANK",
     "master_addr": "MASTER_ADDR",
     "master_port": "MASTER_PORT",
-    "run_dir": "MEGASWEEP_ATTEMPT",
+    "run_dir": ATTEMPT_VARIABLE,
 }
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.]*\})\}|(?<!\$)\{([A-Za-z_][\w.]*)\}")
 
