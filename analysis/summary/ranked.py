@@ -7,6 +7,7 @@ import pandas as pd
 
 from megasweep.analysis.comparing.groups import compared_runs
 from megasweep.analysis.runs import frames
+from megasweep.analysis.runs.setting_columns import with_setting_columns
 from megasweep.analysis.summary.findings import rank
 from megasweep.analysis.summary.tables import RANK_COLUMNS, rank_rows
 from megasweep.sweeps.spec.flag_homes import with_former_keys
@@ -28,4 +29,6 @@ def load(
     by_id = {run.run_id: row for run, row in rows.items()}
     ranks = pd.DataFrame([by_id[one] for one in results.runs["run_id"]], dtype=object)
     runs = results.runs.assign(settings=results.runs["settings"].map(with_former_keys))
-    return replace(results, runs=runs.join(ranks.astype(RANK_COLUMNS)))
+    planned = [results.planned.get(one) for one in runs["run_id"]]
+    runs = with_setting_columns(runs.join(ranks.astype(RANK_COLUMNS)), planned)
+    return replace(results, runs=runs)
