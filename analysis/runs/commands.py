@@ -48,7 +48,7 @@ def _in_its_shell(run: Run, record: Record, attempt: Attempt) -> str:
     known = (search_paths | record.env).items()
     variables = [shlex.quote(f"{name}={value}") for name, value in known if value != HIDDEN]
     # Its nodes meet in the attempt's folder, and its command may write there.
-    if record.batch or any(ATTEMPT_VARIABLE in word for word in words):
+    if record.batch or any(ATTEMPT_VARIABLE in word for word in (*words, *record.env.values())):
         fresh = shlex.quote(str(attempt.folder.with_name("again.XXXXXX")))
         variables.append(f'{ATTEMPT_VARIABLE}="$(mktemp -d {fresh})"')
     steps = [f': "${{{name}:?export it first}}"' for name in run.secret_env if name.isidentifier()]

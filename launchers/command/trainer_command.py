@@ -78,6 +78,7 @@ class TrainerCommand:
 
     def rank_arguments(self, job: Job, *extra: str) -> list[str]:
         """Return the arguments with which `python` becomes one rank of the job."""
+        job = self.folder.as_launched(job)
         options = [*extra, "--device", job.device]
         if job.snapshot:
             options += ["--snapshot", job.snapshot]
@@ -123,7 +124,7 @@ class TrainerCommand:
             and Path(str(job.image)).is_file()
         ):
             ours.append(Path(str(job.image)))  # so that the job can tell if it has been replaced
-        return containers.mounts_for(job, self.launcher, ours)
+        return containers.mounts_for(self.folder.as_launched(job), self.launcher, ours)
 
     def env(self, job: Job) -> dict[str, str]:
         """Return the variables that are added to the inherited environment."""
@@ -132,7 +133,7 @@ class TrainerCommand:
             "MEGASWEEP_CACHE": str(cache_folder()),
             **({affinity.SWITCH: "1"} if job.device == "cuda" else {}),
             **default_env(job, self.launcher, str(os.getuid())),
-            **job.env,
+            **self.folder.as_launched(job).env,
         }
 
 

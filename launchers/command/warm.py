@@ -13,6 +13,7 @@ from typing import IO
 
 from megasweep.launchers.command.trainer_command import TrainerCommand
 from megasweep.ranks import warm_start
+from megasweep.sweeps.spec.launch_values import has_marks
 from megasweep.sweeps.spec.records import Job
 
 _MOST_SERVERS = 2  # one for each impl; each holds about 0.5 GB
@@ -20,6 +21,8 @@ _MOST_SERVERS = 2  # one for each impl; each holds about 0.5 GB
 
 def can_share_imports(job: Job) -> bool:
     """Megatron's import starts CUDA on a GPU, and CUDA does not survive a fork."""
+    if has_marks(job.env):  # a library may read such a variable as it is imported
+        return False
     return bool(job.program["imports"]) if job.program else job.device == "cpu"
 
 

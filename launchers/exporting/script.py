@@ -22,7 +22,14 @@ from megasweep.launchers.command.wheel import (
     wheel_folder,
 )
 from megasweep.launchers.exporting.carried import INSTALL_WHEEL, carried_files
-from megasweep.launchers.exporting.shell import Code, comment, directives, one_flag_a_line, word
+from megasweep.launchers.exporting.shell import (
+    Code,
+    comment,
+    directives,
+    one_flag_a_line,
+    with_run_dir,
+    word,
+)
 from megasweep.launchers.slurm.site import (
     Options,
     Shape,
@@ -33,17 +40,23 @@ from megasweep.launchers.slurm.site import (
 )
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import write_atomically
+from megasweep.sweeps.spec.launch_values import RUN_DIR, AnyJob, values_of, with_values
 from megasweep.sweeps.spec.records import Job, Run
 from megasweep.sweeps.spec.settings import Launcher
 from megasweep.sweeps.spec.trainer import GPT_SCRIPT
 from megasweep.sweeps.spec.versions import require_script
+from megasweep.sweeps.store.folder import SweepFolder
 
 Format = Literal["torchrun", "sbatch"]
 _INSTALL_TE = " ".join(["pip install", *TE_REQUIREMENTS, *PIP_OPTIONS])
 
 
 def script_for(
-    run: Run, start: Job | None, launcher: Launcher, script_format: Format | None = None
+    folder: SweepFolder,
+    run: Run,
+    start: Job | None,
+    launcher: Launcher,
+    script_format: Format | None = None,
 ) -> str:
     """Return the run's script. `start` is the job that makes its starting checkpoint."""
     require_script(run)
@@ -62,18 +75,28 @@ def script_for(
     )
     templates.filters.update({f.__name__: f for f in (word, comment, one_flag_a_line, directives)})
     return templates.get_template("script.sh.j2").render(
-        it=_Script(run, start, launcher, uses_sbatch),
+        it=_Script(_named(run, folder), start and _named(start, folder), launcher, uses_sbatch),
         host_only=containers.host_only(run),
         install_wheel=INSTALL_WHEEL,
         install_te=_INSTALL_TE,
     )
 
 
+def _named(job: AnyJob, folder: SweepFolder) -> AnyJob:
+    """Fill in the job's names. Its folder is known only once the script runs."""
+    return with_values(job, values_of(job, folder.home(job)) | {RUN_DIR: RUN_DIR})
+
+
 def write_script(
-    path: Path, run: Run, start: Job | None, launcher: Launcher, script_format: Format | None = None
+    path: Path,
+    folder: SweepFolder,
+    run: Run,
+    start: Job | None,
+    launcher: Launcher,
+    script_format: Format | None = None,
 ) -> None:
     """Write the run's script as an executable file."""
-    content = os.fsencode(script_for(run, start, launcher, script_format))
+    content = os.fsencode(script_for(folder, run, start, launcher, script_format))
     if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
         path.write_bytes(content)
         return
@@ -240,7 +263,7 @@ class _Script:
     def environment(self) -> list[str]:
         defaults = default_env(self.run, self.launcher, user="$UID")
         variables = {"OMP_NUM_THREADS": "1", **{k: Code(v) for k, v in defaults.items()}}
-        variables |= self.run.env
+        variables |= {name: with_run_dir(value) for name, value in self.run.env.items()}
         if self.node_count == 1:  # the host's own name may not resolve
             variables.setdefault("GLOO_SOCKET_IFNAME", Code('"${GLOO_SOCKET_IFNAME:-lo}"'))
         lines = [f"{name}={word(value)}" for name, value in variables.items()]
@@ -269,7 +292,7 @@ class _Script:
         def moved(text: str) -> str:
             if found := in_home.fullmatch(text):
                 return Code(f'"$run_dir/{found[1]}"')
-            return Code('"$start"') if text == start else text
+            return Code('"$start"') if text == start else with_run_dir(text)
 
         return [moved(text) for text in self.run.argv]
 
@@ -277,4 +300,6 @@ class _Script:
     def start_arguments(self) -> list[str]:
         assert self.start is not None
         saved = self.start.flag("--save")
-        return [Code('"$start"') if text == saved else text for text in self.start.argv]
+        return [
+            Code('"$start"') if text == saved else with_run_dir(text) for text in self.start.argv
+        ]

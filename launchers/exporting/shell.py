@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable
 
 from megasweep.launchers.slurm.site import Options
+from megasweep.sweeps.spec.launch_values import FOLDERS
 
 
 class Code(str):
@@ -13,6 +14,14 @@ class Code(str):
 
 def word(text: object) -> str:
     return text if isinstance(text, Code) else shlex.quote(str(text))
+
+
+def with_run_dir(text: str) -> str:
+    """Return a word in which the marks of the run's folders are the script's own folder."""
+    parts = re.split("|".join(FOLDERS), text)
+    if len(parts) == 1:
+        return text
+    return Code('"$run_dir"'.join(part and shlex.quote(part) for part in parts))
 
 
 def comment(text: str) -> str:

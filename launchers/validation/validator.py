@@ -15,12 +15,15 @@ from megasweep.launchers.validation.server import MegatronImport, ValidationServ
 from megasweep.sweeps.errors import UsageError, only_for_megatron
 from megasweep.sweeps.megatron.stand_ins import CAPABILITY_VARIABLE
 from megasweep.sweeps.planning.plan import Plan, Validation
+from megasweep.sweeps.spec import launch_values
+from megasweep.sweeps.spec.launch_values import has_marks, with_values
 from megasweep.sweeps.spec.records import Job, Run, digest
 from megasweep.sweeps.spec.trainer import WHEEL_VERSION
 from megasweep.sweeps.spec.versions import lacks_checkout
 
 _BATCH = 250  # questions; the answers are saved after each batch
 _WORTH_A_NOTICE = 100  # questions, which take several seconds
+_ANY_RUN = dict.fromkeys(launch_values.ALL, "run")
 
 
 def why_not_askable(run: Run) -> str | None:
@@ -96,6 +99,7 @@ class Validator(ExitStack):
 
     def _question(self, job: Job, hardware: str) -> Question:
         """Leave out the seed and the sweep's paths, so that repeats and folders share an answer."""
+        job = with_values(job, _ANY_RUN)
         argv = [Path(w).name if w.startswith(self._own_paths) else w for w in job.argv]
         if (job.flag("--seed") or "").isdecimal():
             argv[argv.index("--seed") + 1] = "1"
@@ -110,7 +114,7 @@ class Validator(ExitStack):
         """Start a server with the variables that its jobs share, if they all use this Python."""
         ours = [job for job in jobs if uses_our_python(job, self._launcher)]
         shared = set.intersection(*(set(job.env.items()) for job in jobs))
-        env = dict(shared) if len(ours) == len(jobs) else {}
+        env = {k: v for k, v in shared if not has_marks(v)} if len(ours) == len(jobs) else {}
         snapshot = self._snapshot(jobs[0]) if imported.checkout or imported.script else None
         server = ValidationServer(self.servers, imported, env, self._say, snapshot)
         alike = next((job for job in ours if job.env == env), None)

@@ -36,10 +36,10 @@ def main(arguments: list[str]) -> int:
     if chosen.run.pred_fits == "no":
         warn(f"megasweep: {chosen.run.name} is {shortfall(chosen.run)}.")
     if args.output:
-        write_script(args.output, chosen.run, chosen.start, launcher, args.format)
+        write_script(args.output, chosen.folder, chosen.run, chosen.start, launcher, args.format)
         say(f"Wrote {chosen.run.name} to {args.output}")
     else:
-        text = script_for(chosen.run, chosen.start, launcher, args.format)
+        text = script_for(chosen.folder, chosen.run, chosen.start, launcher, args.format)
         sys.stdout.buffer.write(os.fsencode(text))
     return 0
 

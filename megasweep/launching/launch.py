@@ -119,7 +119,7 @@ def launch_missing(
     if selection.jobs:
         snapshots.save(selection.jobs, folder.root)
         save_launcher(folder, plan.launcher)
-    make_output_folders(selection.jobs, plan.launcher, [folder.root])
+    make_output_folders(map(folder.as_launched, selection.jobs), plan.launcher, [folder.root])
     jobs = [snapshots.attached(job, folder.root) for job in selection.jobs]
     backend.launch(jobs, found, hours_left, lock)
     return manifest.runs, on_slurm and (was_queued or bool(selection.jobs))

@@ -2,13 +2,16 @@
 
 import argparse
 import gc
+import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from . import node_launcher, warm_start
 
+_ATTEMPT_DIR = "<<MEGASWEEP_ATTEMPT>>"
 OPTIONS = argparse.ArgumentParser(add_help=False)
 OPTIONS.add_argument("--ranks", type=int, help="start this many ranks")
 OPTIONS.add_argument("--nodes", type=int, default=1, help="spread over this many srun tasks")
@@ -29,6 +32,7 @@ def main(
     options = parser.parse_args(argv)
     # One write a line keeps the ranks' lines whole in their shared pipe.
     sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    os.environ.update(in_attempt({k: v for k, v in os.environ.items() if _ATTEMPT_DIR in v}))
     is_server = options.serve is not None or options.serve_at
     if options.ranks or is_server:
         node_launcher.die_with_parent()
@@ -51,6 +55,17 @@ def main(
     from .snapshot import guard
 
     return guard.run_guarded(options.snapshot, job)
+
+
+def in_attempt(value: Any) -> Any:
+    """Put the attempt's folder in place of its mark, in a text or in a list or a dict of them."""
+    if isinstance(value, list):
+        return list(map(in_attempt, value))
+    if isinstance(value, dict):
+        return {key: in_attempt(item) for key, item in value.items()}
+    if isinstance(value, str) and _ATTEMPT_DIR in value:
+        return value.replace(_ATTEMPT_DIR, os.environ["MEGASWEEP_ATTEMPT"])
+    return value
 
 
 def _use_snapshot(options: argparse.Namespace) -> argparse.Namespace:

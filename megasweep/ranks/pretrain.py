@@ -55,7 +55,7 @@ def train(options: argparse.Namespace) -> None:
         log.record(
             "trainer", device=options.device, emulated_recipe=options.emulate_fp8, **versions
         )
-    arguments = megatron_import.without_missing_kernels(options.megatron_args)
+    arguments = megatron_import.without_missing_kernels(entry.in_attempt(options.megatron_args))
     fixes.allow_expert_biases(arguments)
     if has_start := "--pretrained-checkpoint" in arguments:
         from . import shared_start

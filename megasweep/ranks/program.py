@@ -37,7 +37,7 @@ def _import_for_server(options: argparse.Namespace) -> None:
 def _call(program: dict[str, Any]) -> None:
     _import(program)
     module, _, function = program["entry"].partition(":")
-    getattr(importlib.import_module(module), function)(**program["arguments"])
+    getattr(importlib.import_module(module), function)(**entry.in_attempt(program["arguments"]))
 
 
 def _exec(command: list[str]) -> None:

@@ -78,5 +78,7 @@ def _script(space: Space, ending: Ending) -> str | None:
     if not (winner := ending.policy.standings.winner):
         return None
     full = space.full_plan(winner.option)
-    write_script(path, full.runs[0], next(iter(full.starts), None), full.launcher)
+    write_script(
+        path, SweepFolder(full.out), full.runs[0], next(iter(full.starts), None), full.launcher
+    )
     return str(path)

@@ -33,6 +33,7 @@ from megasweep.sweeps.planning.result import Plan, Validation
 from megasweep.sweeps.prediction.predicted import Predictions
 from megasweep.sweeps.spec.datasets import read_blend
 from megasweep.sweeps.spec.flag_effects import ARGS
+from megasweep.sweeps.spec.launch_values import differs_by_run
 from megasweep.sweeps.spec.layout import BALANCED, Layout
 from megasweep.sweeps.spec.naming import named, varying_keys
 from megasweep.sweeps.spec.path_flags import loads_other_checkpoint
@@ -197,6 +198,7 @@ def _default_out(first: Settings, run_ids: Iterable[str]) -> Path:
 def _refuse_shared_saves(runs: Iterable[Run]) -> None:
     key = f"{ARGS}save"
     saves = [str(run.settings[key]) for run in runs if key in run.settings]
+    saves = [save for save in saves if not differs_by_run(save)]
     if len(set(saves)) < len(saves):
         raise UsageError(
             "Several runs would overwrite each other's checkpoints in megatron.args.save. "

@@ -8,6 +8,7 @@ from typing import Any
 
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.spec.flag_effects import PathUse, effects_of
+from megasweep.sweeps.spec.launch_values import FOLDERS
 from megasweep.sweeps.spec.releases import history
 
 _READS_THE_HUB = ("HuggingFaceTokenizer", "MultimodalTokenizer", "SFTTokenizer")
@@ -56,7 +57,7 @@ def _absolute(flag: str, value: Any, flags: Mapping[str, Any]) -> Any:
     may_be_no_path = on_the_hub or not history(flag)  # a fork's flag may take anything
     if may_be_no_path and not (text.startswith(("./", "../", "~")) or os.path.lexists(text)):
         return value
-    return text if text.startswith("/") else str(user_path(text))
+    return text if text.startswith(("/", *FOLDERS)) else str(user_path(text))
 
 
 def paths_in(argv: Sequence[str]) -> Iterator[tuple[str, PathUse, str]]:

@@ -12,6 +12,7 @@ from megasweep.sweeps.files import read_json, write_json
 from megasweep.sweeps.spec.axis_flags import axes_in
 from megasweep.sweeps.spec.flag_effects import args_in
 from megasweep.sweeps.spec.flag_homes import home_of, with_current_keys, with_variants_in_model
+from megasweep.sweeps.spec.launch_values import AnyJob, values_of, with_values
 from megasweep.sweeps.spec.naming import named
 from megasweep.sweeps.spec.records import Job, Rejected, Run
 from megasweep.sweeps.spec.stages import implied_vpp
@@ -64,6 +65,10 @@ class SweepFolder:
 
     def home(self, job: Job) -> Path:
         return self.root / ("runs" if isinstance(job, Run) else "starts") / job.id
+
+    def as_launched(self, job: AnyJob) -> AnyJob:
+        """Return the job with its own folder, name and id in place of their marks."""
+        return with_values(job, values_of(job, self.home(job)))
 
     def start_checkpoint(self, start_id: str) -> Path:
         return self.root / "starts" / start_id / "checkpoint"

@@ -11,6 +11,7 @@ import pytest
 from megasweep import load
 from megasweep.cli import main
 from megasweep.sweeps.planning.plan import plan
+from megasweep.sweeps.spec.launch_values import ATTEMPT_DIR, RUN_DIR, RUN_ID, SWEEP_NAME
 from megasweep.sweeps.store.folder import SweepFolder
 from megasweep.sweeps.store.saved_launcher import save_launcher
 from tests.helpers import losses, write
@@ -211,3 +212,14 @@ def test_bad_usage(arguments, message, capsys):
     planned_folder(*ONE_GPU, "image=x", "launcher=slurm", "launcher.container=pyxis")
     assert main(["export", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_script_names_its_own_folder_where_the_run_does(execute, checkout, tmp_path):
+    marked = [
+        f"+megatron.args.config_logger_dir='{RUN_DIR}/$a b'",
+        f"+env.TAG='{SWEEP_NAME}:{RUN_ID}:{ATTEMPT_DIR}'",
+    ]
+    planned = planned_folder(*ONE_GPU, f"megatron.path={checkout}", "parity=false", *marked)
+    _, [call] = execute("sweep")
+    assert after(call["argv"], "--config-logger-dir") == f"{tmp_path}/my run/$a b"
+    assert call["env"]["TAG"] == f"sweep:{planned.runs[0].id}:{tmp_path}/my run"
