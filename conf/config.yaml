@@ -24,6 +24,7 @@ out: null # the sweep folder; by default outputs/MODEL-HASH, where HASH stands f
 image: null # a container image; see launcher.container
 max_points: 100000
 filter: null # keep only the points that meet this, such as tp <= gpus_per_node
+job_tokens: null # the full job that a short sweep stands for; days and cost are then that job's
 skip_oversized: true # do not launch the runs that are predicted not to fit in memory
 validate: auto # put each run to Megatron's own validation; auto does in `run` and `tune`, with torch
 rehearse: false # run a shrunken copy of a GPU sweep on this machine's CPU
@@ -137,12 +138,16 @@ model:
 train:
   micro_batch_size: 2 # a value, a list, auto or usual
   global_batch_size: 16 # auto is 16, or the first multiple of it that the most GPUs divide
-  train_iters: 20 # megatron.args.train_samples replaces it
+  train_iters: 20 # either of the next two replaces it, as does megatron.args.train_samples
+  tokens: null # a budget, such as 1e12 or 20B, from which each run counts its steps
+  tokens_per_parameter: null # the same for each of the model's parameters, embeddings included
+  common_batch_size: null # round budgets to whole steps of this, so its divisors see equal tokens
   seed: 1234
   lr: 1.0e-3
   min_lr: 0.0
   lr_decay_style: cosine
   lr_warmup_iters: 0
+  lr_wsd_decay_fraction: null # 0.2; the share of the run in which lr_decay_style=WSD decays
   adam_beta1: 0.9
   adam_beta2: 0.95
   weight_decay: 0.1
@@ -151,7 +156,9 @@ train:
   hidden_dropout: 0.0
   split: 98,2,0
   eval_iters: 2
+  eval_tokens: null # in each evaluation, whatever the batch size; replaces eval_iters
   eval_interval: null # only at the end
+  evals: null # this many, evenly spaced; replaces eval_interval
   log_interval: 1
 
 fp8:
@@ -172,6 +179,7 @@ hardware:
   compute_capability: null
   memory_gb: null
   peak_tflops: null # dense bf16, which MFU is measured against
+  gpu_hour_price: null # in any currency, for the cost of the full job
   gpus_per_node: 8 # launcher.gpus_per_node replaces it
   nvlink_domain: null # the GPUs that NVLink joins, if that is more than a node's
   gpu_name: null # a regular expression that recognises this GPU in nvidia-smi's output

@@ -77,6 +77,16 @@ class RunRecord:
     step_ms_trimmed_mean: float | None = None
     step_ms_fastest_third: float | None = None
     rerun_command: str | None = None
+    params: int | None = None
+    tokens: int | None = None
+    job_tokens: int | None = None
+    job_days: float | None = None
+    job_gpu_hours: float | None = None
+    job_cost: float | None = None
+    gpu_hour_price: float | None = None
+    pred_days: float | None = None
+    pred_job_gpu_hours: float | None = None
+    pred_cost: float | None = None
 
     @property
     def gpus(self) -> int | None:

@@ -14,6 +14,7 @@ from megasweep.analysis.logs.outcomes import is_training
 from megasweep.analysis.logs.parallel import read_all
 from megasweep.analysis.runs.baselines import read_baseline
 from megasweep.analysis.runs.columns import RECORD_COLUMNS, RUN_COLUMNS, STEP_COLUMNS
+from megasweep.analysis.runs.full_job import measure_job
 from megasweep.analysis.runs.gpus import peak_of
 from megasweep.analysis.runs.log_runs import names_for, runs_in
 from megasweep.analysis.runs.measurements import LoadedRun, measure
@@ -46,6 +47,8 @@ def load(
     hardware: str | None = None,
     peak_tflops: float | None = None,
     progress: bool = False,
+    job_tokens: int | None = None,
+    gpu_hour_price: float | None = None,
 ) -> Results:
     """Do what `megasweep.load` does, without ranking the runs."""
     if peak_tflops is not None and not 0 < peak_tflops < math.inf:
@@ -64,6 +67,8 @@ def load(
         if peak_tflops and run.device != "cpu":
             run.peak_tflops = peak_tflops
     timed = np.concatenate([measure(loaded) for loaded in runs])
+    for loaded in runs:
+        measure_job(loaded, job_tokens, gpu_hour_price)
     skipped = [(str(path), reason) for path, reason in sorted(sources.skipped.items())]
     return Results(
         runs=_frame([list(loaded.record.row.values()) for loaded in runs], RUN_COLUMNS),

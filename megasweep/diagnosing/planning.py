@@ -117,6 +117,7 @@ def _for_diagnosis(s: Settings, steps: int) -> Settings:
         s,
         parity=not (args.get("load") or args.get("pretrained_checkpoint")),
         repeats=1,
+        job_tokens=None,  # its recorded steps are too slow to stand for the job's
         train=replace(
             s.train,
             lr_warmup_iters=0,

@@ -6,6 +6,7 @@ from megasweep.sweeps.config.validation import SECTIONS, TOP_LEVEL, validate
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.planning import filters
+from megasweep.sweeps.planning.budgets import with_budget, without_rivals
 from megasweep.sweeps.planning.grid import Judged, layouts
 from megasweep.sweeps.rules import decides_layouts
 from megasweep.sweeps.spec.axis_flags import overruled_axes
@@ -41,7 +42,8 @@ def settings_of(point: Point) -> Settings:
         # These enter the id, since an image once read relative paths from the sweep folder.
         config["megatron"] = {**config["megatron"], "args": with_absolute_paths(args)}
     workload = load_workload(config["workload"])
-    settings = workload.settled(validate(config | {"workload": workload}))
+    config = without_rivals(config, point.overridden)
+    settings = workload.settled(with_budget(validate(config | {"workload": workload})))
     for key, flag in overruled_axes(settings).items():
         if key in point.overridden:  # a file's value, such as an import's, gives way to the flag
             raise UsageError(f"{flag} contradicts {key}. Give only one of the two.")

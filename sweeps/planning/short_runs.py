@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from megasweep.sweeps.planning.rehearsal.cpu_settings import SHORT_RUN_LOSS_SCALE
 from megasweep.sweeps.spec.layout import Layout
-from megasweep.sweeps.spec.schedule import in_steps
+from megasweep.sweeps.spec.schedule import full_tokens, in_steps
 from megasweep.sweeps.spec.settings import Settings
 
 # These would end a run early, disturb its steps, or write among the real job's files.
@@ -22,7 +22,7 @@ def pinned(settings: Settings, layout: Layout) -> Settings:
 
 
 def shortened(settings: Settings, steps: int, repeat: int = 0) -> Settings:
-    settings = in_steps(settings)
+    settings = replace(in_steps(settings), job_tokens=full_tokens(settings))
     train, given = settings.train, settings.megatron.args
     args = {
         flag: value

@@ -5,8 +5,9 @@ from typing import Any
 
 from megasweep.sweeps.prediction.predictor import Predictor, Predictors, capacity_gib
 from megasweep.sweeps.prediction.training import Training
+from megasweep.sweeps.spec.cost import JobCost
 from megasweep.sweeps.spec.layout import Layout
-from megasweep.sweeps.spec.schedule import full_steps
+from megasweep.sweeps.spec.schedule import full_steps, full_tokens
 from megasweep.sweeps.spec.settings import Hardware, Settings
 
 _SPEEDS = ("peak_tflops", "memory_gb_s", "node_link_gb_s", "network_gb_s")
@@ -25,7 +26,10 @@ class Predictions:
         """Return a function from a valid layout of this point to its run's predicted fields."""
         predictor = self.predictor(settings)
         steps = full_steps(settings)
-        return lambda layout: _fields(predictor, layout, steps)
+        job_steps = (
+            full_tokens(settings) / settings.train.global_batch_size / settings.model.seq_length
+        )
+        return lambda layout: _fields(predictor, layout, steps, job_steps)
 
     @property
     def notes(self) -> list[str]:
@@ -36,7 +40,7 @@ class Predictions:
         return list(dict.fromkeys(notes))
 
 
-def _fields(predictor: Predictor, layout: Layout, steps: float) -> dict[str, Any]:
+def _fields(predictor: Predictor, layout: Layout, steps: float, job_steps: float) -> dict[str, Any]:
     prediction = predictor.predict(layout)
     low, high = prediction.peak_interval_gib
     fields = {
@@ -50,12 +54,16 @@ def _fields(predictor: Predictor, layout: Layout, steps: float) -> dict[str, Any
     if prediction.time is None or predictor.gpu.is_cpu:
         return fields
     seconds, (low, high) = prediction.time.total, prediction.time_interval_s or (0, 0)
+    job = JobCost.of(seconds * job_steps, layout.gpus, predictor.gpu.gpu_hour_price)
     return fields | {
         "pred_step_time_s": seconds,
         "pred_step_time_s_low": low,
         "pred_step_time_s_high": high,
         "pred_step_parts_s": prediction.time._asdict(),
         "pred_gpu_hours": seconds * steps * layout.gpus / 3600,
+        "pred_days": job.days,
+        "pred_job_gpu_hours": job.gpu_hours,
+        "pred_cost": job.cost,
     }
 
 

@@ -1,11 +1,13 @@
 """Rules for the model, the schedule and the data, which no layout can satisfy or break."""
 
 from megasweep.sweeps.megatron.command_line import DATA_FLAGS
+from megasweep.sweeps.sharding.parameters import count_parameters
 from megasweep.sweeps.spec.datasets import read_blend
 from megasweep.sweeps.spec.schedule import (
     LR_PHASES,
     RAMP,
     STEP_SCHEDULE,
+    full_steps,
     is_stepped,
     steps_and_samples,
 )
@@ -52,7 +54,7 @@ def batch_schedule_is_read(s: Settings) -> str | None:
         return None
     # With train_iters, Megatron sizes the data and the learning rate's schedule for another batch.
     if not isinstance(budget := args.get("train_samples"), int):
-        return f"{flags[0]} needs the run's length as megatron.args.train_samples"
+        return f"{flags[0]} needs the run's length as megatron.args.train_samples or train.tokens"
     if is_stepped(s) and args.get("decrease_batch_size_if_needed"):
         flags.append("decrease_batch_size_if_needed")
     if len(flags) > 1:
@@ -74,6 +76,61 @@ def warmup_ends_in_time(s: Settings) -> str | None:
         return (
             f"lr_warmup_iters={s.train.lr_warmup_iters} must be below the schedule's {decay} steps"
         )
+    return None
+
+
+def warmup_has_one_length(s: Settings) -> str | None:
+    args = s.megatron.args
+    given = "iters" if s.train.lr_warmup_iters else args.get("lr_warmup_samples") and "samples"
+    if given and args.get("lr_warmup_fraction") is not None:
+        return f"Megatron cannot combine lr_warmup_{given} with megatron.args.lr_warmup_fraction"
+    return None
+
+
+def budget_tokens(s: Settings) -> int | None:
+    """Return the tokens that were asked for, before any rounding to steps."""
+    each = s.train.tokens_per_parameter
+    return max(round(each * count_parameters(s.model)), 1) if each else s.train.tokens
+
+
+def budget_is_nearly_kept(s: Settings) -> str | None:
+    if not (asked := budget_tokens(s)):
+        return None
+    if abs(full_steps(s) * s.train.global_batch_size * s.model.seq_length / asked - 1) <= 0.05:
+        return None
+    return (
+        "whole steps miss the budget by over 5%; a smaller batch, train.log_interval, train.evals "
+        "or train.common_batch_size comes closer"
+    )
+
+
+def decay_follows_budget(s: Settings) -> str | None:
+    args = s.megatron.args
+    lengths = {"lr_decay_iters": s.train.train_iters, "lr_decay_samples": args.get("train_samples")}
+    for flag, length in lengths.items():
+        if budget_tokens(s) and args.get(flag) not in (None, length):
+            return (
+                f"the learning rate decays over {flag}={args[flag]}, and not over the budget; "
+                f"megatron.args.{flag}=null makes it follow"
+            )
+    return None
+
+
+def batch_divides_common_batch(s: Settings) -> str | None:
+    common, batch = s.train.common_batch_size, s.train.global_batch_size
+    if common and not (budget_tokens(s) or s.train.eval_tokens):
+        return "train.common_batch_size does nothing without a budget in tokens"
+    if common and common % batch:
+        return (
+            f"global_batch_size={batch} does not divide train.common_batch_size={common}, so its "
+            "tokens may differ from the other batch sizes' by up to half a step"
+        )
+    return None
+
+
+def wsd_decay_is_read(s: Settings) -> str | None:
+    if s.train.lr_wsd_decay_fraction and s.train.lr_decay_style != "WSD":
+        return "train.lr_wsd_decay_fraction does nothing without train.lr_decay_style=WSD"
     return None
 
 

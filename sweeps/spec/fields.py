@@ -1,11 +1,15 @@
 """The types of config values that several sections share."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 MAX_GPUS = 2**20
 SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_LARGE_COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?(?:E[+-]?\d{1,2})?) ?([KMBT]?)")
 
 
 def _not_a_flag(value: object) -> object:
@@ -21,10 +25,20 @@ def _one_or_many(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def large_count(value: object) -> int:
+    """Read a number of tokens as people write it: 1e12, 1_000_000, 20B or 1.5T."""
+    found = _LARGE_COUNT.fullmatch(str(value).upper())
+    number = Decimal(found[1]) * SUFFIXES[found[2]] if found else Decimal(0)
+    if not 0 < number < 2**63 or number % 1:
+        raise ValueError("it should be a positive whole number, such as 1e12, 300M, 20B or 1.5T")
+    return int(number)
+
+
 Number = BeforeValidator(_not_a_flag)
 Many = BeforeValidator(_one_or_many)
 Positive = Annotated[int, Field(gt=0, lt=2**63), Number]
 Count = Annotated[int, Field(ge=0, lt=2**63), Number]
+Tokens = Annotated[int, BeforeValidator(large_count)]
 Amount = Annotated[float, Field(ge=0), Number]
 AboveZero = Annotated[float, Field(gt=0), Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), Number]

@@ -72,7 +72,8 @@ def effect_of_setting(key: str) -> Effect:
     section, _, name = key.partition(".")
     if known := _BY_SETTING.get(key) or (section == "train" and FLAGS.get(name)):
         return known.affects
-    return _OTHER_SETTINGS.get(section, "speed")
+    # A budget, such as train.tokens, acts only through the flags that it decides.
+    return _OTHER_SETTINGS.get(section, "nothing" if section == "train" else "speed")
 
 
 def args_in(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -89,6 +89,8 @@ class Run(Labels, Job):
     nvlink_domain: int | None = None
     warnings: list[str] = field(default_factory=list)
     chart_point: dict[str, Any] | None = None  # a `ChartPoint`, for latency plots and speed-ups
+    job_tokens: int | None = None  # of the full job, if this run is only a short sample of it
+    gpu_hour_price: float | None = None
     # As predicted when it was last planned. None is unknown.
     usable_memory_gb: float | None = None  # what pred_fits is judged against
     activation_factor: float = 1.0
@@ -101,6 +103,9 @@ class Run(Labels, Job):
     pred_step_time_s_high: float | None = None
     pred_step_parts_s: dict[str, float] | None = None
     pred_gpu_hours: float | None = None  # of its training steps alone
+    pred_days: float | None = None  # these three are of the full job
+    pred_job_gpu_hours: float | None = None
+    pred_cost: float | None = None
 
     def require_megatron(self, feature: str) -> None:
         if self.program:

@@ -8,17 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.spec.fields import SUFFIXES
 from megasweep.sweeps.spec.releases import Release
-from megasweep.sweeps.spec.settings import Settings
+from megasweep.sweeps.spec.settings import BUDGET_FIELDS, Settings
 from megasweep.sweeps.spec.versions import target_of
 
 RAMP, STEP_SCHEDULE = "rampup_batch_size", "step_batch_size_schedule"
 LR_PHASES = ("lr_decay", "lr_warmup", "lr_wsd_decay")  # each has an _iters and a _samples flag
 # As in conf/config.yaml. Any other value is the user's own, which nothing may replace in silence.
-_DEFAULT_STEPS, _DEFAULT_BATCH = 20, 16
+DEFAULT_STEPS, _DEFAULT_BATCH = 20, 16
 _SAMPLE_FLAGS = [f"{phase}_samples" for phase in ("train", *LR_PHASES)]
 _ENTRY = re.compile(r"(\d{1,18}(?:\.\d+)?(?:E\d{1,2})?)([KMBT]?):([1-9]\d{0,9})")
-_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 Phases = Sequence[tuple[int, int]]  # the samples after which a batch size begins, and that size
 
@@ -37,7 +37,7 @@ def with_nulls_filled(config: dict[str, Any]) -> dict[str, Any]:
     if not args or not isinstance(args, dict):
         return config
     if args.get("train_samples") and train.get("train_iters") is None:
-        train["train_iters"] = _DEFAULT_STEPS
+        train["train_iters"] = DEFAULT_STEPS
     is_open = isinstance(train.get("global_batch_size"), AutomaticBatch | None)
     if args.get(STEP_SCHEDULE) and is_open:
         train["global_batch_size"] = _DEFAULT_BATCH
@@ -63,7 +63,7 @@ def with_steps_counted(s: Settings) -> Settings:
             f"megatron.args.train_samples={args['train_samples']} is less than one step of "
             f"train.global_batch_size={s.train.global_batch_size}."
         )
-    return _derived(s, "train_iters", steps, _DEFAULT_STEPS, "train_samples")
+    return _derived(s, "train_iters", steps, DEFAULT_STEPS, "train_samples")
 
 
 def _count(flag: str, value: Any) -> int:
@@ -93,7 +93,7 @@ def _phases(s: Settings) -> Phases:
 def _scheduled(text: str, seq_length: int) -> Phases:
     entries = [_ENTRY.fullmatch(entry) for entry in text.upper().replace(",", " ").split()]
     phases = sorted(
-        (int(float(e[1]) * _SUFFIXES[e[2]]) // seq_length, int(e[3])) for e in entries if e
+        (int(float(e[1]) * SUFFIXES[e[2]]) // seq_length, int(e[3])) for e in entries if e
     )
     if len(dict(phases)) < max(len(entries), 1) or phases[0][0]:
         raise UsageError(
@@ -152,9 +152,16 @@ def full_steps(s: Settings) -> float:
     return s.train.train_iters
 
 
+def full_tokens(s: Settings) -> int:
+    """Return the tokens of the full job, which a short run may only stand for."""
+    return s.job_tokens or round(full_steps(s) * s.train.global_batch_size) * s.model.seq_length
+
+
 def schedule_flags(s: Settings) -> dict[str, Any]:
     """Megatron refuses `train_iters` and `global_batch_size` beside the flags that decide them."""
-    flags: dict[str, Any] = {"train_iters": None} if s.megatron.args.get("train_samples") else {}
+    flags: dict[str, Any] = dict.fromkeys(BUDGET_FIELDS)  # they have become other flags by now
+    if s.megatron.args.get("train_samples"):
+        flags["train_iters"] = None
     if is_stepped(s):
         flags[STEP_SCHEDULE] = " ".join(
             f"{n * s.model.seq_length}:{size}" for n, size in _phases(s)
@@ -166,6 +173,8 @@ def schedule_flags(s: Settings) -> dict[str, Any]:
 
 def in_steps(s: Settings) -> Settings:
     """Return the same job counted in steps of its final batch size, so that it can be shortened."""
+    no_budget: dict[str, Any] = dict.fromkeys(BUDGET_FIELDS)
+    s = replace(s, train=replace(s.train, **no_budget))
     given, batch = s.megatron.args, s.train.global_batch_size
     if not given.get("train_samples"):
         return s

@@ -21,6 +21,7 @@ from megasweep.sweeps.spec.fields import (
     Scalar,
     Size,
     Sizes,
+    Tokens,
     as_switch,
     strict,
 )
@@ -120,6 +121,23 @@ class Train:
     eval_iters: Count
     eval_interval: Positive | None
     log_interval: Positive
+    tokens: Tokens | None = None
+    tokens_per_parameter: Annotated[float, Field(gt=0, le=10**9), Number] | None = None
+    common_batch_size: Positive | None = None
+    evals: Positive | None = None
+    eval_tokens: Tokens | None = None
+    lr_wsd_decay_fraction: Annotated[float, Field(gt=0, le=1), Number] | None = None
+
+
+# These fields of `Train` are no flags of Megatron's. Each has the flags that it decides.
+BUDGET_FIELDS = {
+    "tokens": ("train_iters", "train_samples"),
+    "tokens_per_parameter": ("train_iters", "train_samples"),
+    "common_batch_size": (),
+    "evals": ("eval_interval",),
+    "eval_tokens": ("eval_iters",),
+    "lr_wsd_decay_fraction": ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
+}
 
 
 @strict
@@ -187,6 +205,7 @@ class Hardware:
     all_to_all_efficiency: AboveZero = 0.8
     activation_factor: AboveZero
     usable_memory: AboveZero
+    gpu_hour_price: Amount | None = None
 
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.compute_capability is None:
@@ -326,6 +345,7 @@ class Settings:
     image: Line | None
     max_points: Positive
     filter: str | None
+    job_tokens: Tokens | None = None
     skip_oversized: bool
     validate: bool | Literal["auto"]
     rehearse: bool

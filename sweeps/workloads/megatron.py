@@ -147,6 +147,8 @@ class RunMaker:
             "peak_tflops": settings.hardware.peak_tflops,
             "gpus_per_node": settings.gpus_per_node,
             "nvlink_domain": settings.hardware.nvlink_domain,
+            "job_tokens": settings.job_tokens,
+            "gpu_hour_price": settings.hardware.gpu_hour_price,
         }
 
     def make(self, layout: Layout, predicted: dict[str, Any]) -> Run:

@@ -12,13 +12,14 @@ from megasweep.sweeps.errors import choices
 from megasweep.sweeps.spec.fields import as_typed
 from megasweep.sweeps.spec.layout import Layout, config_key
 from megasweep.sweeps.spec.model import Model
-from megasweep.sweeps.spec.settings import Settings, Train
+from megasweep.sweeps.spec.settings import BUDGET_FIELDS, Settings, Train
 from megasweep.sweeps.workloads.scope import shared_settings
 
 # The config key behind each placeholder.
 KEYS = {
     **{axis: config_key(axis) for axis in Layout._fields},
-    **{field.name: f"train.{field.name}" for field in dataclasses.fields(Train)},
+    **{f.name: f"train.{f.name}" for f in dataclasses.fields(Train) if f.name not in BUDGET_FIELDS},
+    "tokens": "train.tokens",
     **{field.name: f"model.{field.name}" for field in dataclasses.fields(Model)[1:]},
     "model": "model",
     "dtype": "dtype",

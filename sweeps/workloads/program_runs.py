@@ -28,8 +28,14 @@ def program_run(s: Settings, environment: Environment, at: Layout, _: dict[str, 
     labels, point = workload.labels(s), workload.chart_point(s, at, settings)
     # Without its paths, so that moving a project keeps the completed runs.
     code, axes = program | {"path": None}, [*released.values(), *sorted(later.items())]
+    if s.job_tokens and program["is_timed"]:
+        raise UsageError(
+            f"job_tokens does not apply to workload={workload.name}, which times calls."
+        )
+    # A budget counts only by what it has made of the program and its steps.
+    deciding = scope.without(settings, "train.tokens")
     return Run(
-        id=digest(code, settings, labels, axes, s.image and trainer.fingerprint),
+        id=digest(code, deciding, labels, axes, s.image and trainer.fingerprint),
         name="",
         device=s.hardware.device,
         argv=program["command"] or [program["entry"], json.dumps(program["arguments"])],
@@ -46,6 +52,8 @@ def program_run(s: Settings, environment: Environment, at: Layout, _: dict[str, 
         peak_tflops=s.hardware.peak_tflops,
         gpus_per_node=s.gpus_per_node,
         nvlink_domain=s.hardware.nvlink_domain,
+        job_tokens=s.job_tokens,
+        gpu_hour_price=s.hardware.gpu_hour_price,
         **labels,
         **at._asdict(),
     )
@@ -72,7 +80,7 @@ def _settings(
 ) -> dict[str, Any]:
     chosen = {config_key(a): value for a, value in axes.items() if a not in MESH_AXES}
     chosen |= scope.flat(s.sharding, "sharding.")
-    uses = (*s.workload.uses(), "train.seed")
+    uses = scope.used_keys(s)
     used = {
         key: value
         for key, value in (scope.shared_settings(s) | chosen).items()

@@ -91,9 +91,15 @@ def unused_axes(s: Settings, at: Layout) -> str | None:
     return "; ".join(_does_not_apply(s, setting) for setting in given) or None
 
 
+def used_keys(s: Settings) -> tuple[str, ...]:
+    """Return the workload's keys and the seed, and `train.tokens` where it can set the steps."""
+    uses = s.workload.uses()
+    return (*uses, "train.seed", *["train.tokens"] * covers(uses, "train.train_iters"))
+
+
 def unused_settings(s: Settings, *also_used: str) -> list[str]:
     """Return a reason for each changed setting that the workload does not use."""
-    uses, on_cpu = (*s.workload.uses(), *also_used, "train.seed"), s.hardware.is_cpu
+    uses, on_cpu = (*used_keys(s), *also_used), s.hardware.is_cpu
     automatic = {"dtype": "fp32" if on_cpu else "bf16", "impl": "local" if on_cpu else "te"}
     defaults = _default_settings() | automatic
     changed = {

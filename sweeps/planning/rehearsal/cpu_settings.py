@@ -55,6 +55,7 @@ def on_cpu(real: Settings, out: Path) -> Settings:
         out=str(out),
         image=None,
         filter=None,
+        job_tokens=None,
         rehearse=False,
         hardware=replace(
             real.hardware,
@@ -65,6 +66,7 @@ def on_cpu(real: Settings, out: Path) -> Settings:
             memory_gb=None,
             peak_tflops=None,
             gpu_name=None,
+            gpu_hour_price=None,
         ),
         launcher=replace(
             real.launcher,

@@ -284,7 +284,9 @@ def _block_kinds(model: Model) -> frozenset[str]:
 
 
 def model_of(run: Run) -> Model:
-    fields = {
-        k.removeprefix("model."): v for k, v in run.settings.items() if k.startswith("model.")
-    }
-    return _MODEL.validate_python(fields | {"name": run.model})
+    return model_in(run.settings, run.model)
+
+
+def model_in(settings: dict[str, Any], name: str) -> Model:
+    fields = {k.removeprefix("model."): v for k, v in settings.items() if k.startswith("model.")}
+    return _MODEL.validate_python(fields | {"name": name})
