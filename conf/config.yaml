@@ -213,6 +213,7 @@ launcher:
   hang_min: 5 # but never in under these minutes,
   startup_min: 30 # nor in under these while it starts, evaluates or saves
   stop_after_failures: 3 # cancel the rest when this many first runs die of one set-up error
+  stop_diverged: auto # stop a run whose loss has blown up; auto does, but in runs cut to a few steps
   container: none # what runs an image: none, apptainer or pyxis
   mounts: [] # PATH or HOST:INSIDE[:ro], besides the sweep folder, the data and the checkout
   python: null # the ranks' interpreter; megasweep's own, or python3 in an image

@@ -1,14 +1,96 @@
-"""Tell from a launch's steps that it did not train: its loss is not finite, or it only skips."""
+"""Tell from its steps that a run is lost: its loss blew up or is not finite, or it only skips."""
 
 import itertools
 import math
 import statistics
+from collections import deque
 
-from megasweep.analysis.logs.launch import Steps
+from megasweep.analysis.logs.arguments import Arguments
+from megasweep.analysis.logs.launch import Launch, Steps
 
 _TOO_MANY_SKIPS = 10  # in a row; they take a loss scale that once worked down some 500-fold
 _TOO_MANY_GAPS = 3  # lines in a row without a loss, which is more than other ranks' text garbles
 _SAMPLE = 20  # lines that show the log interval
+_HOPELESS_SKIPS = 50  # in a row; they take any loss scale down to 1
+# A sound 52B model without a warm-up reaches 3.5 times its first loss, and is back in 13 steps.
+_FAR_ABOVE = ((5, 10), (2, 50))  # so many times the untrained loss, for so many steps
+_RELAPSE_STEPS = (200, 2000)  # the least and the most, around a tenth of the run
+_LEAST_RELAPSE = 1.0  # in nats, since a fine-tuning's loss is small and noisy
+_FEWEST_LINES = 3
+_SMOOTHED_LINES = 10
+_BYTES = 256  # the vocabulary where a log gives none
+
+
+class BlowUp:
+    """Follows a language model's loss, line by line, and tells while it is out of all bounds.
+
+    That is far above an untrained model's loss for a short time, or more than half the way back
+    from its best to that loss for a long time. A spike is neither.
+    """
+
+    def __init__(self, vocabulary: int | None, train_iters: int | None) -> None:
+        self._untrained = math.log(vocabulary or _BYTES)
+        self._total = train_iters or 0
+        least, most = _RELAPSE_STEPS
+        self._patience = (*(n for _, n in _FAR_ABOVE), min(max(self._total // 10, least), most))
+        self._recent: deque[float] = deque(maxlen=_SMOOTHED_LINES)
+        self._first, self._best = math.nan, math.inf
+        # For each bound, the last step below it, and the lines since.
+        self._above = [(0, 0)] * len(self._patience)
+
+    def see(self, iteration: int, loss: float) -> str | None:
+        """Take the next line, and say how the loss has blown up, if it has."""
+        if not math.isfinite(loss):
+            return None
+        if not self._recent:
+            self._first, self._untrained = loss, max(self._untrained, loss)
+        self._recent.append(loss)
+        if len(self._recent) == _SMOOTHED_LINES:
+            self._best = min(self._best, sum(self._recent) / _SMOOTHED_LINES)
+        relapse = self._best + max((self._untrained - self._best) / 2, _LEAST_RELAPSE)
+        bounds = (*(factor * self._untrained for factor, _ in _FAR_ABOVE), relapse)
+        self._above = [
+            (since, lines + 1) if loss > bound else (iteration, 0)
+            for bound, (since, lines) in zip(bounds, self._above, strict=True)
+        ]
+        for place, (since, lines) in enumerate(self._above):
+            # No step is left in which the highest bound could yet turn out to be a spike's.
+            ends_there = place == 0 and iteration == self._total
+            has_lasted = ends_there or iteration - since >= self._patience[place]
+            if has_lasted and lines >= _FEWEST_LINES:
+                best = f" and a best of {self._best:.3g}" * (place == len(_FAR_ABOVE))
+                return (
+                    f"the loss is {loss:.3g} at step {iteration}, after a first loss of "
+                    f"{self._first:.3g}{best}, and has been above {bounds[place]:.3g} since step "
+                    f"{since + 1}"
+                )
+        return None
+
+
+def ended_blown_up(launch: Launch) -> str | None:
+    """Say so if a log's loss has blown up and not come back. A program's may be of any kind."""
+    steps, vocabulary = launch.steps, vocabulary_in(Arguments(launch.arguments))
+    if launch.workload or len(steps) < _FEWEST_LINES:
+        return None
+    losses = steps["loss"]
+    # A sound run ends near its best, and needs no second look.
+    if not losses[-1] > min(filter(math.isfinite, losses), default=math.inf) + _LEAST_RELAPSE:
+        return None
+    rule = BlowUp(vocabulary, launch.train_iters)
+    return deque(map(rule.see, map(int, steps["iteration"]), losses), maxlen=1)[0]
+
+
+def vocabulary_in(arguments: Arguments) -> int | None:
+    return arguments.size("padded_vocab_size", "vocab_size")
+
+
+def stays_not_finite(steps: Steps) -> str | None:
+    """Return `divergence`, once neither a garbled line nor a falling loss scale can explain it."""
+    last = steps["loss"][-_FEWEST_LINES:]
+    if len(last) < _FEWEST_LINES or any(map(math.isfinite, last)):
+        return None
+    is_sure = _first_nan(steps) is not None or _last_skips(steps)[1] >= _HOPELESS_SKIPS
+    return divergence(steps) if is_sure else None
 
 
 def divergence(steps: Steps) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from megasweep.analysis.logs.arguments import Arguments
 from megasweep.analysis.logs.dialects.failures import NO_CHECKPOINT
-from megasweep.analysis.logs.divergence import divergence, never_trained
+from megasweep.analysis.logs.divergence import divergence, ended_blown_up, never_trained
 from megasweep.analysis.logs.launch import Launch, Problem
 from megasweep.sweeps.store.attempts import (
     OUT_OF_HOST_MEMORY,
@@ -111,6 +111,14 @@ def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
     if launch.has_trained:
         return Outcome(Status.TRUNCATED, "it has no step lines, which the last rank prints")
     return Outcome(Status.TRUNCATED, "it stopped before its first iteration")
+
+
+def judge_log(launch: Launch) -> Outcome:
+    """Decide the status of a launch that no supervisor watched."""
+    outcome = judge(launch)
+    is_own_end = outcome.status in (Status.COMPLETED, Status.TRUNCATED, Status.CANCELLED)
+    cause = ended_blown_up(launch) if is_own_end else None
+    return Outcome(Status.DIVERGED, cause) if cause else outcome
 
 
 def _judge_program(launch: Launch) -> Outcome:

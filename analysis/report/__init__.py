@@ -136,7 +136,7 @@ def _about_the_model(findings: Findings) -> dict[str, Any]:
 
 def _about_failures(findings: Findings) -> dict[str, Any]:
     unfinished = (run for run in findings.runs if run.status not in _NOT_FAILED)
-    failed = sorted(unfinished, key=lambda run: run.status in STOPPED_FROM_OUTSIDE)
+    failed = sorted(unfinished, key=lambda run: run.status in (*STOPPED_FROM_OUTSIDE, "pruned"))
     return {
         "statuses": Counter(map(status_text, findings.runs)),
         "failures": grouped(failed, status_text),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megasweep.analysis.logs.arguments import Arguments
 from megasweep.analysis.logs.job_files import JobLog
-from megasweep.analysis.logs.outcomes import is_training, judge
+from megasweep.analysis.logs.outcomes import is_training, judge_log
 from megasweep.analysis.runs.columns import RunRecord
 from megasweep.analysis.runs.gpus import peak_of
 from megasweep.analysis.runs.logged_settings import (
@@ -30,7 +30,7 @@ _LOG_SUFFIX = re.compile(r"(\.(log|out|txt|json))?(\.gz)?$")
 def runs_in(log: JobLog, name: str) -> Iterator[LoadedRun]:
     path, launches = log.files[0], list(filter(is_training, log.launches))
     for number, launch in enumerate(launches, 1):
-        outcome, arguments, trainer = judge(launch), Arguments(launch.arguments), launch.trainer
+        outcome, arguments, trainer = judge_log(launch), Arguments(launch.arguments), launch.trainer
         # A job script may have listed GPUs that the run did not use.
         gpu = None if trainer.get("device") == "cpu" else launch.versions.get("gpu")
         is_megatron = launch.dialect == "megatron"

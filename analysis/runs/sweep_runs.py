@@ -22,7 +22,7 @@ from megasweep.sweeps.store.attempts import Attempt, attempts_in
 from megasweep.sweeps.store.folder import Manifest, State, SweepFolder
 from megasweep.sweeps.store.states import survey
 
-_NEEDS_NO_EVIDENCE = ("pending", "running", "completed", "skipped", "cancelled")
+_NEEDS_NO_EVIDENCE = ("pending", "running", "completed", "skipped", "cancelled", "pruned")
 _FROM_THE_PLAN = {field.name for field in dataclasses.fields(RunRecord)} - {"peak_tflops"}
 _LAST_LINES, _LINE_WIDTH = 12, 300
 _PRINTED_AS = {"fp8_format": "fp8", "fp4_format": "fp4"}

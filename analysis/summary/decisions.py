@@ -14,7 +14,7 @@ from megasweep.sweeps.spec.records import Run
 
 DID_NOT_FIT, CRASHED, REFERENCE = "did not fit", "crashed", "reference"
 _CLOSE = 1.03  # a wide interval can tie configurations that are far apart
-_TRAINED = ("completed", "nan")  # to the end, or into the ground
+_TRAINED = ("completed", "nan", "diverged")  # to the end, or into the ground
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,6 +25,15 @@ _ABOUT = {
         "If other layouts train, run `megasweep diagnose` on this one. If none does, lower "
         "train.lr, lengthen train.lr_warmup_iters, or use dtype=bf16 without FP8.",
     ),
+    "diverged": (
+        "Its loss blew up.",
+        "If other layouts train, run `megasweep diagnose` on this one. Otherwise lower train.lr, "
+        "or lengthen train.lr_warmup_iters. launcher.stop_diverged=false lets it run on.",
+    ),
+    "pruned": (
+        "It was clearly behind its rivals.",
+        "The sweep's command with launcher.prune=false continues it from its checkpoint.",
+    ),
     "bad_args": (
         "Megatron refused the arguments.",
         "Correct the flag that it names. `megasweep plan validate=true` checks without a GPU.",

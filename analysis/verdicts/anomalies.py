@@ -13,7 +13,7 @@ from megasweep.analysis.runs.timing import Ints
 from megasweep.analysis.verdicts.pairs import PRINTED_GRAD_NORM, Pair
 from megasweep.analysis.verdicts.records import Evidence, Ruling, TensorError, Verdict
 
-_NOT_ITS_FAULT = ("completed", "pending", *STOPPED_FROM_OUTSIDE)
+_NOT_ITS_FAULT = ("completed", "pending", "pruned", *STOPPED_FROM_OUTSIDE)
 # A GPU's kernels may add in any order, so copies that each rank updates alone can differ a little.
 _GPU_COPIES_DIFFER_BY = 1e-3
 _SPIKE_MARGINS, _SPIKE_DEVIATIONS = 4, 8

@@ -11,7 +11,7 @@ from pathlib import Path
 from megasweep.analysis.logs.outcomes import Outcome, only_lost_contact
 from megasweep.analysis.logs.reader import tail
 from megasweep.launchers.supervising.supervisor import Surroundings
-from megasweep.sweeps.store.attempts import Record, Status
+from megasweep.sweeps.store.attempts import TRAINED, Record, Status
 from megasweep.sweeps.store.scheduler import SlurmError, host_names, seconds, slurm
 
 RETRIED = (Status.PREEMPTED, Status.NODE_FAILURE, Status.TIMEOUT, Status.HUNG)
@@ -81,7 +81,7 @@ class Allocation(Surroundings):
 
     def review(self, outcome: Outcome) -> Outcome:
         """Correct an outcome with Slurm's reason, which the job's output has and a signal lacks."""
-        if outcome.status in (Status.COMPLETED, Status.OOM, Status.NAN, Status.BAD_ARGS):
+        if outcome.status in (*TRAINED, Status.OOM, Status.NAN, Status.BAD_ARGS):
             return outcome
         suspect = only_lost_contact(outcome) or outcome.status == Status.HUNG
         if suspect and len(self.hosts_in_use) > 1 and not self._all_nodes_answer():

@@ -9,7 +9,7 @@ from functools import cached_property
 from megasweep.analysis.logs.outcomes import Outcome, is_bad_gpu, only_lost_contact
 from megasweep.analysis.logs.reader import read_tail, tail
 from megasweep.launchers.supervising.setup_errors import general_cause
-from megasweep.sweeps.store.attempts import Attempt, Record, Status
+from megasweep.sweeps.store.attempts import TRAINED, Attempt, Record, Status
 from megasweep.sweeps.store.bad_nodes import BadNode
 from megasweep.sweeps.store.disk import is_about_the_disk
 
@@ -60,7 +60,7 @@ class Visit:
     def has_worked(self) -> bool:
         if self.record.status == Status.RUNNING:
             return bool(read_tail(self.attempt.log).last_iteration)
-        return self.record.status == Status.COMPLETED
+        return self.record.status in TRAINED
 
     def vouches_during(self, failure: "Visit") -> bool:
         """Whether it shows that its nodes worked when `failure` happened, or since."""
@@ -81,7 +81,7 @@ def separate_places(failures: Iterable[Visit]) -> int:
 
 def bad_nodes(visits: Sequence[Visit], readmitted: Mapping[str, str]) -> Iterator[BadNode]:
     """Yield the node that accounts for the most failures, and then likewise for the rest."""
-    completed = {(v.job, v.submission) for v in visits if v.record.status == Status.COMPLETED}
+    completed = {(v.job, v.submission) for v in visits if v.record.status in TRAINED}
     on_node: dict[str, list[Visit]] = {}
     for visit in visits:
         for node in visit.hosts:
@@ -120,7 +120,7 @@ def _unexplained(visits: Sequence[Visit], completed: set[tuple[str, int]]) -> It
     for failure, cause in failures.items():
         of_job.setdefault((failure.job, cause), []).append(failure)
         of_submission.setdefault((failure.submission, cause), []).append(failure)
-    working = {v.submission for v in visits if v.record.status == Status.COMPLETED}
+    working = {v.submission for v in visits if v.record.status in TRAINED}
     everywhere = {
         (submission, cause)
         for (submission, cause), alike in of_submission.items()

@@ -103,7 +103,7 @@ def _run_step(work: Work, step: Step, allocation: Allocation) -> bool:
         _requeue(work, job, record, allocation)
     elif record.status == Status.TIMEOUT:
         allocation.signalled = True  # no time is left for later steps
-    return record.status == Status.COMPLETED
+    return record.status in (Status.COMPLETED, Status.PRUNED)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from megasweep.analysis.logs.launch import Launch
 from megasweep.analysis.logs.outcomes import Outcome, judge
 from megasweep.analysis.logs.reader import read_log, tail
 from megasweep.launchers.command.containers import host_only
+from megasweep.launchers.supervising.loss_watch import LossWatch, Stopping, stopping_for
 from megasweep.launchers.supervising.watchdog import Patience, Watchdog, patience_for
 from megasweep.sweeps.config.environment import ATTEMPT_VARIABLE
 from megasweep.sweeps.secrets import HIDDEN, hide, looks_secret, secret_values
@@ -44,10 +45,12 @@ class Task:
     secret_env: list[str]
     patience: Patience | None
     unset: tuple[str, ...] = ()  # inherited variables that the command must not see
+    stopping: Stopping | None = None
 
     @classmethod
     def of(cls, job: Job, launcher: Launcher, command: list[str], env: dict[str, str]) -> "Task":
-        return cls(command, env, job.secret_env, patience_for(job, launcher), host_only(job))
+        patience, stopping = patience_for(job, launcher), stopping_for(job, launcher)
+        return cls(command, env, job.secret_env, patience, host_only(job), stopping)
 
     def environment(self) -> dict[str, str]:
         return {k: v for k, v in os.environ.items() if k not in self.unset} | self.env
@@ -154,6 +157,8 @@ def _with_disks_part(outcome: Outcome, attempt: Attempt, held: Attempt) -> Outco
 
 def _first_cause(logged: Outcome, stop: Outcome | None) -> Outcome:
     """Prefer the log's failure to the stop: a rank that fails often leaves the others hanging."""
+    if stop and stop.status == Status.DIVERGED:  # whatever a fast run logged before it was ended
+        return stop
     if stop is None or logged.status == Status.COMPLETED:
         return logged
     is_result = logged.status in (Status.OOM, Status.NAN, Status.BAD_ARGS)
@@ -165,8 +170,15 @@ def _run(
 ) -> tuple[int, Outcome | None]:
     """Run the command. Returns its exit code, and the reason if the supervisor ended it."""
     watchdog = Watchdog(task.patience) if task.patience else None
+    loss = LossWatch(task.stopping, attempt) if task.stopping else None
+
+    def see(output: str) -> None:
+        for watch in filter(None, (watchdog, loss)):
+            watch.see(output)
 
     def reason_to_stop() -> Outcome | None:
+        if loss and loss.lost:
+            return loss.lost
         if held.cancel_request.exists():
             return Outcome(Status.CANCELLED, "interrupted")
         if watchdog and (complaint := watchdog.complaint()):
@@ -189,13 +201,15 @@ def _run(
         stop = None
         try:
             while process.poll() is None and not (stop := reason_to_stop()):
-                if (output := copier.copy(wait_s=_POLL_S)) and watchdog:
-                    watchdog.see(output)
+                if output := copier.copy(wait_s=_POLL_S):
+                    see(output)
         finally:
             _end_group(process)
             _end_strays(attempt)
-        copier.finish()
-        return process.returncode, stop or (reason_to_stop() if process.returncode else None)
+        if (rest := copier.finish()) and not stop:
+            see(rest)
+        has_reason = process.returncode or (loss and loss.lost)
+        return process.returncode, stop or (reason_to_stop() if has_reason else None)
 
 
 def _end_group(process: "subprocess.Popen[bytes]") -> None:
@@ -235,12 +249,12 @@ class LogCopier:
         self._unfinished = text[end:]
         return self._write(text[:end])
 
-    def finish(self) -> None:
-        """Copy the rest. The output ends only when every process that held the pipe is gone."""
-        deadline = time.monotonic() + _LONGEST_FINISH_S
+    def finish(self) -> str:
+        """Copy and return the rest, which ends only when all that held the pipe are gone."""
+        deadline, rest = time.monotonic() + _LONGEST_FINISH_S, []
         while self._open and time.monotonic() < deadline:
-            self.copy(wait_s=0.1)
-        self._write(self._unfinished)
+            rest.append(self.copy(wait_s=0.1))
+        return "".join(rest) + self._write(self._unfinished)
 
     def _write(self, output: bytes) -> str:
         text = hide(os.fsdecode(output), self._secrets)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from megasweep.analysis.formats import number, significant, size_text
 from megasweep.sweeps.spec.records import Run
+from megasweep.sweeps.store.attempts import Status
 from megasweep.sweeps.store.folder import SweepFolder
 from megasweep.terminal import print_table, say
 
@@ -16,7 +17,7 @@ _SKIPS_SHOWN = 5
 
 
 def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
-    """Print the results and write the report. Return 1 unless all completed or were skipped."""
+    """Print the results and write the report. Return 1 if a run failed or diverged."""
     # Imported here, since pandas and matplotlib take a second.
     from megasweep.analysis.report import write_report
     from megasweep.analysis.runs.frames import load
@@ -49,7 +50,7 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
             say(f"  {text}")
     write_report(findings, folder.report_path, folder.root.name)
     say(f"\nReport: {folder.report_path}")
-    return 1 if failed else 0
+    return 1 if any(run.status != Status.PRUNED for run in failed) else 0
 
 
 def _print_trainings(runs: Sequence["ComparedRun"], device: str) -> None:

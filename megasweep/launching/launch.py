@@ -7,6 +7,7 @@ repeats the last.
 
 import math
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -23,7 +24,7 @@ from megasweep.launching.validating import validated_for_launch
 from megasweep.ranks.snapshot.guard import some_of
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.planning.plan import Plan
-from megasweep.sweeps.planning.skipping import SWITCH, Selection, record_skips, select
+from megasweep.sweeps.planning.skipping import SWITCH, Selection, final_stops, record_skips, select
 from megasweep.sweeps.spec.records import Run
 from megasweep.sweeps.spec.versions import require_installed
 from megasweep.sweeps.store.attempts import Status
@@ -130,7 +131,8 @@ def _what_is_missing(plan: Plan, manifest: Manifest) -> tuple[Survey, Selection]
     found = survey(folder, manifest)
     if plan.launcher.name == "slurm":
         found.require_slurm()
-    return found, select(folder, manifest, found, skip=plan.skip_oversized)
+    final = final_stops(plan.launcher)
+    return found, select(folder, manifest, found, skip=plan.skip_oversized, final=final)
 
 
 def _warn_of_other_code(plan: Plan, found: Survey, snapshots: Snapshots) -> None:
@@ -162,7 +164,10 @@ def _announce(plan: Plan, found: Survey, selection: Selection) -> None:
         say(f"{skipped} skipped, as predicted not to fit; {SWITCH} runs them.")
     if confirmed := len(selection.confirmed):
         say(f"{confirmed} ran out of memory as predicted, and will run again only with {SWITCH}.")
+    stops = Counter(found.states[run.id].status for run in selection.stopped)
+    if diverged := stops[Status.DIVERGED]:
+        say(f"{diverged} diverged, and will run again only with launcher.stop_diverged=false.")
     to_run = sum(isinstance(job, Run) for job in selection.jobs)
-    if done := len(plan.runs) - to_run - queued - skipped - confirmed:
+    if done := len(plan.runs) - to_run - queued - skipped - confirmed - stops.total():
         rest = f"running the other {to_run}" if to_run else "nothing is left to launch"
         say(f"{done} already completed and will not run again; {rest}.")

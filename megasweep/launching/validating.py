@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from megasweep.analysis.formats import count
 from megasweep.launchers.validation.validator import Validator, why_not_askable
 from megasweep.sweeps.planning.plan import Plan, Validation
-from megasweep.sweeps.planning.skipping import select
+from megasweep.sweeps.planning.skipping import final_stops, select
 from megasweep.sweeps.spec.records import Job, Run
 from megasweep.sweeps.store.folder import SweepFolder
 from megasweep.sweeps.store.states import survey
@@ -29,7 +29,8 @@ def validated_for_launch(plan: Plan, validator: Validator) -> Plan:
     if plan.validate is False:
         return plan
     folder, skip = SweepFolder(plan.out), plan.skip_oversized and plan.validate == "auto"
-    jobs = select(folder, plan.manifest, survey(folder, plan.manifest), skip=skip).jobs
+    found, final = survey(folder, plan.manifest), final_stops(plan.launcher)
+    jobs = select(folder, plan.manifest, found, skip=skip, final=final).jobs
     validation = _validate_all_or_sample(plan, jobs, validator)
     describe(validation, say)
     return plan.after(validation)

@@ -23,7 +23,7 @@ from megasweep.sweeps.store.states import Survey, start_failure, survey
 from megasweep.tuning.space import Space
 
 _WITHIN_REACH = 0.1  # a layout that is slower by more than this share is no finalist
-_CRASHES = (Status.FAILED, Status.BAD_ARGS, Status.NAN)
+_CRASHES = (Status.FAILED, Status.BAD_ARGS, Status.NAN, Status.DIVERGED)
 _WITHOUT_START = start_failure(Record(status=Status.FAILED, cause=""))
 
 

@@ -41,4 +41,5 @@ def shortened(settings: Settings, steps: int, repeat: int = 0) -> Settings:
         eval_interval=None,
         log_interval=1,
     )
-    return replace(settings, train=short, megatron=replace(settings.megatron, args=args))
+    megatron, launcher = replace(settings.megatron, args=args), settings.launcher.for_short_runs()
+    return replace(settings, train=short, megatron=megatron, launcher=launcher)

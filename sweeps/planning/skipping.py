@@ -1,9 +1,11 @@
-"""Leave out of a launch the runs that are predicted not to fit in memory."""
+"""Leave out of a launch the runs that will not fit in memory, and those that were stopped."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from megasweep.sweeps.files import write_atomically
 from megasweep.sweeps.spec.records import Job, Run
+from megasweep.sweeps.spec.settings import Launcher
 from megasweep.sweeps.store.attempts import Status, did_not_fit
 from megasweep.sweeps.store.folder import Manifest, State, SweepFolder
 from megasweep.sweeps.store.states import Survey, missing_jobs
@@ -18,16 +20,32 @@ class Selection:
     jobs: list[Job]  # to launch, with starts before runs
     skipped: list[Run]
     confirmed: list[Run]  # ran out of memory as predicted, and keep that result
+    stopped: list[Run]  # for their loss, and would be stopped again
 
 
-def select(folder: SweepFolder, manifest: Manifest, found: Survey, *, skip: bool) -> Selection:
+def final_stops(launcher: Launcher) -> list[Status]:
+    """Return the statuses of the stopped runs that this launcher does not launch again."""
+    return [Status.DIVERGED] if launcher.stop_diverged else []
+
+
+def select(
+    folder: SweepFolder,
+    manifest: Manifest,
+    found: Survey,
+    *,
+    skip: bool,
+    final: Collection[Status] = (),
+) -> Selection:
     states = found.states
+    stopped = {run.id: run for run in manifest.runs if states[run.id].status in final}
     left_out = {r.id: r for r in manifest.runs if skip and _will_not_fit(r, states[r.id])}
-    wanted = replace(manifest, runs=[run for run in manifest.runs if run.id not in left_out])
+    unwanted = left_out.keys() | stopped.keys()
+    wanted = replace(manifest, runs=[run for run in manifest.runs if run.id not in unwanted])
     return Selection(
         jobs=missing_jobs(folder, wanted, found),
         skipped=[run for run in left_out.values() if not _overflowed(states[run.id])],
         confirmed=[run for run in left_out.values() if _overflowed(states[run.id])],
+        stopped=list(stopped.values()),
     )
 
 

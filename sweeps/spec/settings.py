@@ -294,6 +294,7 @@ class Launcher:
     report_sbatch: SbatchOptions
     max_requeues: Count
     stop_after_failures: Positive | None
+    stop_diverged: bool | Literal["auto"] = "auto"
     single_allocation: bool
     wait: bool
     dry_run: bool
@@ -303,6 +304,10 @@ class Launcher:
             raise ValueError("a Slurm job needs a timeout_min")
         if self.name == "local" and (self.container == "pyxis" or self.dry_run):
             raise ValueError("container=pyxis and dry_run need launcher=slurm")
+
+    def for_short_runs(self) -> "Launcher":
+        """Runs that are cut to a few steps have no warm-up, and are not there for their loss."""
+        return replace(self, stop_diverged=self.stop_diverged is True)
 
 
 @strict

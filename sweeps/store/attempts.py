@@ -36,6 +36,8 @@ class Status(StrEnum):
     TRUNCATED = "truncated"
     OOM = "oom"
     NAN = "nan"
+    DIVERGED = "diverged"
+    PRUNED = "pruned"
     NCCL = "nccl"
     BAD_ARGS = "bad_args"
     TIMEOUT = "timeout"
@@ -48,6 +50,10 @@ class Status(StrEnum):
     @property
     def has_ended(self) -> bool:
         return self not in (Status.PENDING, Status.RUNNING)
+
+
+# The trainer and its nodes worked, and the run gave its answer.
+TRAINED = (Status.COMPLETED, Status.DIVERGED, Status.PRUNED)
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def on_cpu(real: Settings, out: Path) -> Settings:
             gpu_hour_price=None,
         ),
         launcher=replace(
-            real.launcher,
+            real.launcher.for_short_runs(),
             name="local",
             container="none",
             python=None,
