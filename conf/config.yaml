@@ -24,6 +24,7 @@ out: null # the sweep folder; by default outputs/MODEL-HASH, where HASH stands f
 image: null # a container image; see launcher.container
 max_points: 100000
 filter: null # keep only the points that meet this, such as tp <= gpus_per_node
+layouts: all # as predicted, fastest keeps one for each count of gpus, and one also chooses the count
 job_tokens: null # the full job that a short sweep stands for; days and cost are then that job's
 skip_oversized: true # do not launch the runs that are predicted not to fit in memory
 validate: auto # put each run to Megatron's own validation; auto does in `run` and `tune`, with torch

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from megasweep.analysis.runs.measurements import LoadedRun, logged_batch
 from megasweep.sweeps.sharding.parameters import count_parameters
-from megasweep.sweeps.spec.cost import JobCost
+from megasweep.sweeps.spec.budget import JobCost
 from megasweep.sweeps.spec.model import Model, model_in
 from megasweep.sweeps.spec.schedule import RAMP, STEP_SCHEDULE
 

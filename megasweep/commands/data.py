@@ -8,7 +8,7 @@ from rich.progress import Progress
 
 from megasweep.analysis.formats import count
 from megasweep.corpus.documents import Corpus
-from megasweep.corpus.tokenizer import Tokenizer
+from megasweep.corpus.tokenizer import ByteTokenizer, Tokenizer
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.spec.datasets import dataset_prefix, is_dataset, write_dataset
 from megasweep.terminal import console, say
@@ -32,7 +32,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "--tokenizer",
         default="openai-community/gpt2",
         metavar="NAME",
-        help="a Hugging Face name or a folder (default: %(default)s)",
+        help="a Hugging Face name, a folder, or `bytes` (default: %(default)s)",
     )
     add(
         "--json-key", default="text", metavar="KEY", help="where JSONL has the text (default: text)"
@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
         raise UsageError(
             f"{prefix}.bin or .idx is one of the inputs. Choose another prefix with -o."
         )
-    tokenizer = Tokenizer(args.tokenizer)
+    tokenizer = ByteTokenizer() if args.tokenizer == "bytes" else Tokenizer(args.tokenizer)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with Progress(console=console(stderr=True)) as progress:
         bar = progress.add_task("Tokenizing", total=corpus.size)

@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer that ends each document with its end-of-text token."""
+"""Tokenizers that end each document with an end-of-text token: Hugging Face's, or plain bytes."""
 
 import itertools
 import os
@@ -7,6 +7,15 @@ from collections.abc import Iterator
 from megasweep.sweeps.errors import UsageError
 
 _BATCH = 256  # documents; the tokenizer spreads a batch over all cores
+
+
+class ByteTokenizer:
+    """UTF-8, with 0 for the end. It needs no download, and keeps a tiny model's embedding small."""
+
+    vocab_size = 256
+
+    def encode(self, texts: Iterator[str]) -> Iterator[list[int]]:
+        return ([*text.encode(errors="replace"), 0] for text in texts)
 
 
 class Tokenizer:

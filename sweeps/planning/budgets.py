@@ -9,6 +9,7 @@ from typing import Any
 from megasweep.sweeps.config.trees import Tree
 from megasweep.sweeps.errors import UsageError, only_for_megatron
 from megasweep.sweeps.rules.training import budget_tokens
+from megasweep.sweeps.spec.budget import BUDGET_FIELDS
 from megasweep.sweeps.spec.datasets import read_blend
 from megasweep.sweeps.spec.flag_effects import ARGS
 from megasweep.sweeps.spec.schedule import (
@@ -19,7 +20,7 @@ from megasweep.sweeps.spec.schedule import (
     steps_and_samples,
     with_steps_counted,
 )
-from megasweep.sweeps.spec.settings import BUDGET_FIELDS, Settings
+from megasweep.sweeps.spec.settings import Settings
 from megasweep.sweeps.workloads.scope import covers
 
 _LENGTHS = ("tokens", "tokens_per_parameter")

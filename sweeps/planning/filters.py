@@ -1,10 +1,12 @@
-"""Evaluate `filter=`, which is a condition on a point's layout and settings."""
+"""Evaluate `filter=`, which is a condition on a point's layout, settings and predictions."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from megasweep.sweeps.config.conditions import Condition, Language, condition
+from megasweep.sweeps.errors import UsageError, only_for_megatron
+from megasweep.sweeps.prediction.predicted import Predictions
 from megasweep.sweeps.spec.layout import AXIS_TYPES, Layout
 from megasweep.sweeps.spec.settings import Settings
 
@@ -27,20 +29,54 @@ _VALUES: dict[str, Callable[[Settings, Layout], Any]] = {
     "true": lambda s, at: True,
     "false": lambda s, at: False,
 }
+_PREDICTED = (
+    *("pred_days", "pred_cost", "pred_gpu_hours", "pred_job_gpu_hours", "pred_step_time_s"),
+    *("pred_peak_mem_gb", "pred_fits"),
+)
 _LANGUAGE = Language(
     key="filter",
     noun="filter",
     example="tp <= gpus_per_node",
-    names=tuple(_VALUES),
-    words=(*_WORD_AXES, "model", "hardware", "dtype", "fp8", "impl"),
+    names=(*_VALUES, *_PREDICTED),
+    words=(*_WORD_AXES, "model", "hardware", "dtype", "fp8", "impl", "pred_fits"),
 )
 
 
 def passes(s: Settings, at: Layout) -> bool:
-    if s.filter is None:
+    """A filter that reads predictions passes everything here, since only valid layouts have any."""
+    if s.filter is None or _reads_predictions(s.filter):
         return True
     wanted = _compiled(s.filter)
     return wanted.holds({name: _VALUES[name](s, at) for name in wanted.names})
+
+
+def passing_as_predicted(
+    s: Settings, valid: list[Layout], predictions: Predictions
+) -> list[Layout]:
+    """Apply a filter that reads predictions to valid layouts, whose stages are written out."""
+    if s.filter is None or not _reads_predictions(s.filter):
+        return valid
+    if not s.workload.is_predicted:
+        raise only_for_megatron("A filter on predictions", s.workload.name)
+    wanted, predict = _compiled(s.filter), predictions.of(s)
+
+    def holds(at: Layout) -> bool:
+        known = predict(at)
+        values = {n: _VALUES[n](s, at) if n in _VALUES else known.get(n) for n in wanted.names}
+        if unknown := [n for n in _PREDICTED if n in values and values[n] is None]:
+            lacks_price = unknown[0] == "pred_cost" and "pred_days" in known
+            raise UsageError(
+                f"filter= reads {unknown[0]}, which is not known. "
+                + ("Set hardware.gpu_hour_price." if lacks_price else " ".join(predictions.notes))
+            )
+        return wanted.holds(values)
+
+    return list(filter(holds, valid))
+
+
+@functools.cache
+def _reads_predictions(text: str) -> bool:
+    return any(name in _PREDICTED for name in _compiled(text).names)
 
 
 @functools.cache  # by the text alone, which is quicker to look up for every layout

@@ -21,6 +21,7 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.planning import filters
 from megasweep.sweeps.planning.balancing import Balancer
+from megasweep.sweeps.planning.choosing import chosen_layouts, training_key
 from megasweep.sweeps.planning.earlier_defaults import (
     NOTICE,
     folders_begun_earlier,
@@ -81,9 +82,10 @@ def plan_settings(
     first = points[0]
     # 2. Check what the points have to share, and set their secrets apart.
     environments, secrets = _check_shared_settings(points)
-    # 3. Expand each point's axes into layouts, and put them to the rules and the filter.
+    # 3. Expand each point's axes into layouts, and apply the rules, the filter and `layouts=`.
     predictions = Predictions()
     expanded = [_expand(settings, counted, predictions) for settings in points]
+    expanded = _with_chosen_layouts(expanded, environments, predictions)
     # 4. Make a run of each valid layout and seed, with its id, command line and predictions.
     made = _make_runs(expanded, environments, starts_from, predictions)
     # 5. Choose the sweep folder, and give each run its paths there and its name.
@@ -150,7 +152,34 @@ def _expand(s: Settings, counted: Counted | None, predictions: Predictions) -> _
             valid.append(layout)
     if any(layout.pipeline_layout == BALANCED for layout in valid):
         valid = Balancer(s, predictions.predictor(s)).balanced(valid)
-    return _Expanded(s, common, valid, rejected, filtered)
+    wanted = filters.passing_as_predicted(s, valid, predictions)
+    return _Expanded(s, common, wanted, rejected, filtered + len(valid) - len(wanted))
+
+
+def _with_chosen_layouts(
+    expanded: list[_Expanded], environments: list[Environment], predictions: Predictions
+) -> list[_Expanded]:
+    if all(point.settings.layouts == "all" for point in expanded):
+        return expanded
+
+    def id_of(n: int, layout: Layout) -> str:
+        alone = expanded[n]._replace(valid=[layout])
+        return next(iter(_make_runs([alone], [environments[n]], None, predictions).runs))
+
+    kept = chosen_layouts([(p.settings, p.valid) for p in expanded], predictions, id_of)
+    counts: dict[str, set[int]] = {}  # the GPU counts at which each training has a run
+    for point, valid in zip(expanded, kept, strict=True):
+        counts.setdefault(training_key(point.settings), set()).update(at.gpus for at in valid)
+
+    def unanswered(point: _Expanded) -> list[Judged]:
+        """A rejected layout matters only if no other was chosen in its place."""
+        kind, own = point.settings.layouts, counts[training_key(point.settings)]
+        if kind == "one" and own:
+            return []
+        return [one for one in point.rejected if kind == "all" or one[0].gpus not in own]
+
+    pairs = zip(expanded, kept, strict=True)
+    return [point._replace(valid=valid, rejected=unanswered(point)) for point, valid in pairs]
 
 
 class _Made(NamedTuple):

@@ -99,6 +99,8 @@ def refuse_too_many(parts: list[Grid]) -> Counted:
             for layout, reasons in layouts(settings):
                 judged.append((layout, reasons))
                 runs += settings.repeats * (not reasons and filters.passes(settings, layout))
+                if settings.layouts != "all":
+                    runs = min(runs, settings.repeats * len(settings.gpus))
                 if count + runs * weight > limit or len(judged) > limit * _TRIED_PER_POINT:
                     raise error
             count += max(runs, 1) * weight

@@ -18,7 +18,7 @@ _RESUMING = ("load", "ckpt_step", "use_checkpoint_args")
 
 
 def pinned(settings: Settings, layout: Layout) -> Settings:
-    return replace(settings.pinned_to(layout).with_axes(sizes=None), filter=None)
+    return replace(settings.pinned_to(layout).with_axes(sizes=None), filter=None, layouts="all")
 
 
 def shortened(settings: Settings, steps: int, repeat: int = 0) -> Settings:

@@ -1,11 +1,12 @@
 """The predictions that a planned run carries, and the reasons why some are missing."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from megasweep.sweeps.prediction.predictor import Predictor, Predictors, capacity_gib
+from megasweep.sweeps.prediction.predictor import Prediction, Predictor, Predictors, capacity_gib
 from megasweep.sweeps.prediction.training import Training
-from megasweep.sweeps.spec.cost import JobCost
+from megasweep.sweeps.spec.budget import JobCost
 from megasweep.sweeps.spec.layout import Layout
 from megasweep.sweeps.spec.schedule import full_steps, full_tokens
 from megasweep.sweeps.spec.settings import Hardware, Settings
@@ -18,9 +19,15 @@ class Predictions:
 
     def __init__(self) -> None:
         self._predictors = Predictors()
+        self._remembered: dict[Predictor, Callable[[Layout], Prediction]] = {}
 
     def predictor(self, settings: Settings) -> Predictor:
         return self._predictors.of(Training.of_settings(settings), settings.hardware)
+
+    def remembered(self, settings: Settings) -> Callable[[Layout], Prediction]:
+        """Return `predict` with a cache, for weighing the same layouts at many learning rates."""
+        predictor = self.predictor(settings)
+        return self._remembered.setdefault(predictor, functools.cache(predictor.predict))
 
     def of(self, settings: Settings) -> Callable[[Layout], dict[str, Any]]:
         """Return a function from a valid layout of this point to its run's predicted fields."""

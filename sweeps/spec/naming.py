@@ -8,6 +8,8 @@ from pathlib import PurePath
 from typing import Any
 
 from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.spec.budget import BUDGET_FIELDS
+from megasweep.sweeps.spec.flag_effects import ARGS
 from megasweep.sweeps.spec.layout import AXES, AXIS_TYPES, MESH_AXES, OPTIONAL_SIZES, config_key
 from megasweep.sweeps.spec.model import VARIANT_FIELDS, Model
 from megasweep.sweeps.spec.records import Rejected, Run
@@ -16,6 +18,10 @@ _LONGEST_VALUE = 24
 _MOST_CHOICES = 12
 _MODULE_SETS = {config_key(name) for name, axis in AXES.items() if axis.modules}
 _SWITCHES = [axis for axis in MESH_AXES if AXIS_TYPES[axis] is bool]
+_FOLLOWERS = {
+    f"train.{name}": {prefix + flag for flag in flags for prefix in ("train.", ARGS)}
+    for name, flags in BUDGET_FIELDS.items()
+}
 _SWITCHED_OFF = {f"model.{name}": getattr(Model, name) for name in VARIANT_FIELDS}
 
 
@@ -94,7 +100,11 @@ def _distinguishing_keys(runs: list[Run]) -> list[str]:
 
 
 def _details(run: Run) -> dict[str, Any]:
-    return {"hardware": run.hardware, **run.settings}
+    details = {"hardware": run.hardware, **run.settings}
+    for budget, followers in _FOLLOWERS.items():
+        if budget in details:  # a name says what was chosen, and not what follows from it
+            details = {key: value for key, value in details.items() if key not in followers}
+    return details
 
 
 def _name(stem: str, run: Run, keys: list[str]) -> str:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.spec.budget import BUDGET_FIELDS
 from megasweep.sweeps.spec.fields import SUFFIXES
 from megasweep.sweeps.spec.releases import Release
-from megasweep.sweeps.spec.settings import BUDGET_FIELDS, Settings
+from megasweep.sweeps.spec.settings import Settings
 from megasweep.sweeps.spec.versions import target_of
 
 RAMP, STEP_SCHEDULE = "rampup_batch_size", "step_batch_size_schedule"

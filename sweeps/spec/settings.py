@@ -129,17 +129,6 @@ class Train:
     lr_wsd_decay_fraction: Annotated[float, Field(gt=0, le=1), Number] | None = None
 
 
-# These fields of `Train` are no flags of Megatron's. Each has the flags that it decides.
-BUDGET_FIELDS = {
-    "tokens": ("train_iters", "train_samples"),
-    "tokens_per_parameter": ("train_iters", "train_samples"),
-    "common_batch_size": (),
-    "evals": ("eval_interval",),
-    "eval_tokens": ("eval_iters",),
-    "lr_wsd_decay_fraction": ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
-}
-
-
 @strict
 @dataclass(frozen=True, kw_only=True)
 class Fp8:
@@ -350,6 +339,7 @@ class Settings:
     image: Line | None
     max_points: Positive
     filter: str | None
+    layouts: Literal["all", "fastest", "one"] = "all"
     job_tokens: Tokens | None = None
     skip_oversized: bool
     validate: bool | Literal["auto"]

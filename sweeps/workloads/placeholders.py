@@ -9,10 +9,11 @@ from typing import Any
 
 from megasweep.sweeps.config.environment import ATTEMPT_VARIABLE
 from megasweep.sweeps.errors import choices
+from megasweep.sweeps.spec.budget import BUDGET_FIELDS
 from megasweep.sweeps.spec.fields import as_typed
 from megasweep.sweeps.spec.layout import Layout, config_key
 from megasweep.sweeps.spec.model import Model
-from megasweep.sweeps.spec.settings import BUDGET_FIELDS, Settings, Train
+from megasweep.sweeps.spec.settings import Settings, Train
 from megasweep.sweeps.workloads.scope import shared_settings
 
 # The config key behind each placeholder.

@@ -55,6 +55,7 @@ def on_cpu(real: Settings, out: Path) -> Settings:
         out=str(out),
         image=None,
         filter=None,
+        layouts="all",
         job_tokens=None,
         rehearse=False,
         hardware=replace(
