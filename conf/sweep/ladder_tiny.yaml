@@ -6,6 +6,8 @@ defaults:
 model:
   seq_length: 32
   vocab_size: 256
+  position_embedding_type: rope
+  init_method_std: 0.15 # from 0.02, models this narrow learn little more than the letters' frequencies
 
 train:
   tokens_per_parameter: 2
@@ -26,8 +28,8 @@ hydra:
   sweeper:
     params:
       model:
-        - {name: 8k, num_layers: 1, hidden_size: 16, num_attention_heads: 2}
-        - {name: 14k, num_layers: 1, hidden_size: 24, num_attention_heads: 3}
-        - {name: 22k, num_layers: 1, hidden_size: 32, num_attention_heads: 4}
-      train.lr: 3e-3,1e-2,3e-2
+        - {name: 7k, num_layers: 1, hidden_size: 16, num_attention_heads: 2}
+        - {name: 13k, num_layers: 1, hidden_size: 24, num_attention_heads: 3}
+        - {name: 21k, num_layers: 1, hidden_size: 32, num_attention_heads: 4}
+      train.lr: 4e-3,1.5e-2,6e-2
       train.global_batch_size: 8,16
