@@ -30,6 +30,7 @@ skip_oversized: true # do not launch the runs that are predicted not to fit in m
 validate: auto # put each run to Megatron's own validation; auto does in `run` and `tune`, with torch
 rehearse: false # run a shrunken copy of a GPU sweep on this machine's CPU
 rehearsal_ranks: null # the most ranks in a rehearsal; by default what memory allows, up to 32
+trackers: [] # any of tensorboard, wandb and mlflow
 
 preset:
   name: null # the file's name
@@ -246,6 +247,13 @@ megatron:
   script: null # the entry, such as pretrain_hybrid.py, within path or anywhere
   version: null # that of the checkout, or of the built-in trainer
   args: {}
+
+tracking: # for trackers=; all stays on this machine unless the last two say otherwise
+  project: null # W&B's project, by default megasweep, and MLflow's experiment, by default the sweep
+  group: null # the sweep folder's name
+  entity: null # W&B's team
+  wandb_mode: null # online; by default $WANDB_MODE, or else offline
+  mlflow_uri: null # a server or a store; by default $MLFLOW_TRACKING_URI, or else mlruns in out
 
 tune: # only for `megasweep tune`
   max_runs: 30 # in the folder, with the repeats

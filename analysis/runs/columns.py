@@ -77,6 +77,7 @@ class RunRecord:
     step_ms_trimmed_mean: float | None = None
     step_ms_fastest_third: float | None = None
     rerun_command: str | None = None
+    trackers: dict[str, str] = field(default_factory=dict)
     params: int | None = None
     tokens: int | None = None
     job_tokens: int | None = None

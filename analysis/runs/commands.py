@@ -23,12 +23,15 @@ def _without_importer(command: list[str]) -> list[str]:
 
 
 def rerun_command(run: Run, state: State, folder: SweepFolder) -> str | None:
-    """An exported script asks Slurm for its own nodes, and leaves the run's checkpoints alone."""
+    """An exported script asks Slurm for its own nodes, and has its own checkpoints and curves."""
     record = state.record
     if (
         state.attempt
         and record.command
-        and (run.program or not (record.batch or run.flag("--save")))
+        and (
+            run.program
+            or not (record.batch or run.flag("--save") or "--tracking" in record.command)
+        )
     ):
         return _in_its_shell(run, record, state.attempt)
     if run.program:

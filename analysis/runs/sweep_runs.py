@@ -82,6 +82,7 @@ def _loaded(run: Run, state: State, launches: list[Launch], folder: SweepFolder)
         environment=record.env or run.env,
         command=launched_command(run, record),
         rerun_command=rerun_command(run, state, folder),
+        trackers=folder.trackers_of(run) if state.attempt else {},
         peak_tflops=peak_of(versions.get("gpu")) or run.peak_tflops or peak_of(run.hardware),
         differs_from_plan="; ".join(plan_differences(run, latest, versions.get("gpu"))) or None,
     )
@@ -150,6 +151,8 @@ def plan_differences(run: Run, launch: Launch, gpu: str | None = None) -> Iterat
     logged = Arguments(launch.arguments)
     expected = {**planned.printed, "world_size": str(run.gpus), "data_parallel_size": str(run.dp)}
     for flag, value in expected.items():
+        if "wandb" in flag or "tensorboard" in flag:  # they may have been added after it ran
+            continue
         name = _PRINTED_AS.get(flag, flag)
         if name.startswith("no_") and name not in logged.printed:
             name, value = name.removeprefix("no_"), "False"

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from megasweep.launchers.command import containers
 from megasweep.launchers.command.frozen_code import frozen_code
+from megasweep.launchers.command.tracking import require_libraries, tracking_options
 from megasweep.launchers.command.wheel import (
     Say,
     cache_folder,
@@ -61,6 +62,8 @@ class TrainerCommand:
     ) -> "TrainerCommand":
         """Check that the trainer's packages are here, and fetch the wheels that the jobs need."""
         with_our_python = [job for job in jobs if uses_our_python(job, launcher)]
+        if launcher.name == "local" or not launcher.setup:  # which may add packages
+            require_libraries(job for job in with_our_python if "PYTHONPATH" not in job.env)
         if launcher.name == "local":
             _check_this_python(with_our_python)
             if any(job.image for job in jobs) and not shutil.which("apptainer"):
@@ -95,6 +98,7 @@ class TrainerCommand:
             options += ["--script", job.script]
         if isinstance(job, Run) and job.emulated_recipe:
             options += ["--emulate-fp8", json.dumps(job.emulated_recipe)]
+        options += tracking_options(job, str(self.folder.home(job)), str(self.folder.root))
         return [str(frozen_code(self.folder)), *options, "--", *job.argv]
 
     def command(self, job: Job, *options: str) -> list[str]:

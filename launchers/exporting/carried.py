@@ -54,6 +54,7 @@ def _unused_modules(run: Run) -> set[str]:
         "shared_start": run.flag("--pretrained-checkpoint"),
         "snapshot": False,
         "te_cpu": run.uses_stand_in_kernels,
+        "trackers": run.tracking,
     }
     return {name for name, is_needed in needed.items() if not is_needed}
 

@@ -13,6 +13,7 @@ from typing import Literal
 import jinja2
 
 from megasweep.launchers.command import containers
+from megasweep.launchers.command.tracking import tracking_options
 from megasweep.launchers.command.trainer_command import default_env, uses_our_python
 from megasweep.launchers.command.wheel import (
     PIP_OPTIONS,
@@ -40,7 +41,7 @@ from megasweep.launchers.slurm.site import (
 )
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import write_atomically
-from megasweep.sweeps.spec.launch_values import RUN_DIR, AnyJob, values_of, with_values
+from megasweep.sweeps.spec.launch_values import FOLDERS, AnyJob, values_of, with_values
 from megasweep.sweeps.spec.records import Job, Run
 from megasweep.sweeps.spec.settings import Launcher
 from megasweep.sweeps.spec.trainer import GPT_SCRIPT
@@ -84,7 +85,7 @@ def script_for(
 
 def _named(job: AnyJob, folder: SweepFolder) -> AnyJob:
     """Fill in the job's names. Its folder is known only once the script runs."""
-    return with_values(job, values_of(job, folder.home(job)) | {RUN_DIR: RUN_DIR})
+    return with_values(job, values_of(job, folder.home(job)) | {mark: mark for mark in FOLDERS})
 
 
 def write_script(
@@ -211,11 +212,11 @@ class _Script:
 
     @cached_property
     def carried(self) -> dict[str, str]:
-        """The files to embed. Only a whole checkout, on a GPU and without an image, needs none."""
+        """The files to embed. Only an untracked checkout, on a GPU without an image, needs none."""
         # Python finds the checkout's Megatron only beside the script.
         is_elsewhere = self.run.script and str(Path(self.run.script).parent) != self.run.checkout
         needs_fixes = self.wheel or self.run.device == "cpu" or self.run.image or is_elsewhere
-        return carried_files(self.run) if needs_fixes else {}
+        return carried_files(self.run) if needs_fixes or self.run.tracking else {}
 
     @property
     def carried_folders(self) -> list[str]:
@@ -236,9 +237,11 @@ class _Script:
         return words
 
     @property
-    def recipe(self) -> list[str]:
-        recipe = self.run.emulated_recipe
-        return ["--emulate-fp8", json.dumps(recipe)] if recipe else []
+    def run_options(self) -> list[str]:
+        """The ranks' options that the start does not get."""
+        recipe, folder = self.run.emulated_recipe, Code('"$run_dir"')
+        emulation = ["--emulate-fp8", json.dumps(recipe)] if recipe else []
+        return [*emulation, *tracking_options(self.run, folder, folder)]
 
     def kernels(self, job: Job) -> str:
         """Return the job's --te-python. A start may use Megatron's layers where its run has TE."""

@@ -15,6 +15,7 @@ from megasweep.analysis.formats import count
 from megasweep.launchers.command.containers import make_output_folders
 from megasweep.launchers.command.frozen_code import freeze_code
 from megasweep.launchers.command.snapshots import Snapshots
+from megasweep.launchers.command.tracking import destinations
 from megasweep.launchers.slurm.control import cancel_stranded
 from megasweep.launchers.validation.validator import Validator
 from megasweep.launching.backends import Backend, LocalBackend, SlurmBackend
@@ -171,3 +172,22 @@ def _announce(plan: Plan, found: Survey, selection: Selection) -> None:
     if done := len(plan.runs) - to_run - queued - skipped - confirmed - stops.total():
         rest = f"running the other {to_run}" if to_run else "nothing is left to launch"
         say(f"{done} already completed and will not run again; {rest}.")
+    _announce_trackers(plan, found, selection)
+
+
+def _announce_trackers(plan: Plan, found: Survey, selection: Selection) -> None:
+    folder = SweepFolder(plan.out)
+    if tracked := next((job for job in selection.jobs if job.tracking), None):
+        for line in destinations(folder.as_launched(tracked), plan.out):
+            say(line)
+    missing = Counter(
+        name
+        for run in plan.runs
+        if run.tracking and found.states[run.id].status == Status.COMPLETED
+        for name in sorted(set(run.tracking["names"]) - folder.trackers_of(run).keys())
+    )
+    for name, number in missing.items():
+        say(
+            f"{count(number, 'run')} completed without {name}, and will not appear there. The "
+            "report has all curves; a new out= trains them again."
+        )

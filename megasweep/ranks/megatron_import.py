@@ -5,6 +5,8 @@ import os
 import sys
 import types
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from . import log
@@ -46,6 +48,17 @@ def import_megatron(device: str, te_python: Path | None = None) -> None:
         cpu_device.install()
     if te_python:
         te_cpu.extend_device()
+
+
+@contextmanager
+def trackers_hidden(hide: bool) -> Iterator[None]:
+    """Megatron's timers import both libraries in every rank, though only the last may use them."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    hidden = [name for name in ("tensorboard", "wandb") if hide and name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    yield
+    for name in hidden:
+        del sys.modules[name]
 
 
 def hide_gpu_libraries() -> None:

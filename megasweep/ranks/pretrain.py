@@ -21,6 +21,8 @@ PARSER.add_argument("--script", type=Path, help="run this entry script instead")
 PARSER.add_argument("--emulate-fp8", type=json.loads, help="a recipe as JSON; CPU only")
 PARSER.add_argument("--torchrun", action="store_true", help="start CPU ranks as those on GPUs")
 PARSER.add_argument("--rank-cpus", type=json.loads, help="given to the ranks that torchrun starts")
+PARSER.add_argument("--tracking", type=json.loads, help="the trackers and the run's labels")
+PARSER.add_argument("--tracking-dirs", type=Path, nargs=2, help="the run's folder and the sweep's")
 PARSER.add_argument("megatron_args", nargs="*")
 
 
@@ -33,7 +35,8 @@ def import_megatron(options: argparse.Namespace) -> None:
     if is_built_in and ("--tokenizer-type", "NullTokenizer") in flags:
         # Megatron would spend two seconds a rank importing it, for tokenizers that are not in use.
         sys.modules["transformers"] = None  # type: ignore[assignment]
-    with entry.fast_imports():
+    # A checkout's other code may need the trackers' libraries as it is imported.
+    with entry.fast_imports(), megatron_import.trackers_hidden(is_built_in):
         megatron_import.import_megatron(options.device, options.te_python)
 
 
@@ -51,10 +54,7 @@ def train(options: argparse.Namespace) -> None:
 
         fp8_emulation.install(fp8_scaling.Recipe(**options.emulate_fp8))
     if log.is_rank_0():
-        versions = probe.versions(options.device, has_stand_ins=bool(options.te_python))
-        log.record(
-            "trainer", device=options.device, emulated_recipe=options.emulate_fp8, **versions
-        )
+        log.record("trainer", **_about_trainer(options))
     arguments = megatron_import.without_missing_kernels(entry.in_attempt(options.megatron_args))
     fixes.allow_expert_biases(arguments)
     if has_start := "--pretrained-checkpoint" in arguments:
@@ -65,7 +65,27 @@ def train(options: argparse.Namespace) -> None:
     audit.install()
     if options.probe:
         probe.check(options.device, arguments)
-    elif options.checkout or options.script:
+    elif options.tracking:
+        from . import trackers
+
+        run_dir, sweep_dir = options.tracking_dirs
+        with trackers.tracked(
+            options.tracking, run_dir, sweep_dir, lambda: _about_trainer(options)
+        ):
+            _run_megatron(options, arguments)
+    else:
+        _run_megatron(options, arguments)
+
+
+def _about_trainer(options: argparse.Namespace) -> dict[str, object]:
+    from . import probe
+
+    versions = probe.versions(options.device, has_stand_ins=bool(options.te_python))
+    return {"device": options.device, "emulated_recipe": options.emulate_fp8, **versions}
+
+
+def _run_megatron(options: argparse.Namespace, arguments: list[str]) -> None:
+    if options.checkout or options.script:
         script = options.script or options.checkout / "pretrain_gpt.py"
         sys.path.insert(0, str(script.parent))  # as `python SCRIPT` has it
         sys.argv = [str(script), *arguments]
@@ -73,7 +93,7 @@ def train(options: argparse.Namespace) -> None:
         code = compile(script.read_bytes(), str(script), "exec")
         exec(code, {"__name__": "__main__", "__file__": str(script)})
     else:
-        from . import gpt
+        from . import fixes, gpt
 
         # A checkout is left as it is, so that the audit shows what its own jobs would do.
         fixes.sum_latent_position_gradients(arguments)
@@ -85,6 +105,10 @@ def run(options: argparse.Namespace) -> int:
     """Start this node's ranks, or be one of them."""
     if (options.emulate_fp8 or options.te_python) and options.device != "cpu":
         PARSER.error("--emulate-fp8 and --te-python need --device cpu")
+    if options.tracking:
+        from . import trackers
+
+        trackers.require_libraries(options.tracking)
     work = functools.partial(train, options)
     if options.rank_cpus is not None:
         node_launcher.run_and_exit(lambda: node_launcher.be_rank(options.rank_cpus, work))

@@ -31,6 +31,7 @@ from megasweep.sweeps.planning.grid import Judged, layouts
 from megasweep.sweeps.planning.nearest import nearest
 from megasweep.sweeps.planning.points import Counted, refuse_too_many, settings_of
 from megasweep.sweeps.planning.result import Plan, Validation
+from megasweep.sweeps.planning.tracking import tracking_warnings, with_trackers
 from megasweep.sweeps.prediction.predicted import Predictions
 from megasweep.sweeps.spec.datasets import read_blend
 from megasweep.sweeps.spec.flag_effects import ARGS
@@ -48,7 +49,7 @@ from megasweep.sweeps.workloads.program_runs import program_run
 
 __all__ = ["Plan", "Validation", "plan", "plan_settings", "plan_with"]
 
-_SAME_IN_ALL_POINTS = ("out", "launcher", "sharding", "skip_oversized", "validate")
+_SAME_IN_ALL_POINTS = ("out", "launcher", "sharding", "skip_oversized", "validate", "tracking")
 
 
 def plan(
@@ -71,6 +72,7 @@ def plan_with(loader: Loader, config_name: str, lines: Sequence[str]) -> Plan:
         planned = plan_settings(points, counted)
         planned = _with_earlier_defaults(planned, points) or planned
     warnings = dict.fromkeys(text for grid in parts for text in grid.warnings())
+    warnings |= dict.fromkeys(tracking_warnings(points[0]))
     return replace(planned, config_warnings=[*warnings, *planned.config_warnings])
 
 
@@ -124,6 +126,8 @@ def _check_shared_settings(points: list[Settings]) -> tuple[list[Environment], d
         for name, value in environments[-1].secret.items():
             if secrets.setdefault(name, value) != value:
                 varying.append(f"env.{name}, a secret,")
+        if settings.trackers != points[0].trackers:
+            raise UsageError("trackers cannot vary. Give one list, as in trackers=[wandb,mlflow].")
         if varying:
             raise UsageError(f"{varying[0]} cannot vary within a sweep. Give it one value.")
     return environments, secrets
@@ -213,7 +217,7 @@ def _make_runs(
             make_run = workload.run_maker(repeat, environment, start)
             make_run = make_run or functools.partial(program_run, repeat, environment)
             for layout, prediction in zip(point.valid, predicted, strict=True):
-                run = make_run(layout, prediction)
+                run = with_trackers(make_run(layout, prediction), repeat)
                 made.runs.setdefault(run.id, run)
                 made.points.setdefault(run.id, (repeat, layout))
     return made

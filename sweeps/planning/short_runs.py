@@ -42,4 +42,4 @@ def shortened(settings: Settings, steps: int, repeat: int = 0) -> Settings:
         log_interval=1,
     )
     megatron, launcher = replace(settings.megatron, args=args), settings.launcher.for_short_runs()
-    return replace(settings, train=short, megatron=megatron, launcher=launcher)
+    return replace(settings, train=short, megatron=megatron, launcher=launcher, trackers=())

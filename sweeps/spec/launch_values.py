@@ -16,7 +16,8 @@ ATTEMPT_DIR = "<<MEGASWEEP_ATTEMPT>>"
 RUN_NAME = "<<MEGASWEEP_RUN_NAME>>"
 RUN_ID = "<<MEGASWEEP_RUN_ID>>"
 SWEEP_NAME = "<<MEGASWEEP_SWEEP_NAME>>"  # the sweep folder's own name
-FOLDERS = (RUN_DIR, ATTEMPT_DIR)
+SWEEP_DIR = "<<MEGASWEEP_SWEEP_DIR>>"
+FOLDERS = (RUN_DIR, ATTEMPT_DIR, SWEEP_DIR)
 ALL = (*FOLDERS, RUN_NAME, RUN_ID, SWEEP_NAME)
 MARK = re.compile(f"({'|'.join(ALL)})")
 
@@ -28,12 +29,14 @@ def has_marks(text: object) -> bool:
 
 
 def differs_by_run(text: object) -> bool:
-    return any(mark != SWEEP_NAME for mark in MARK.findall(str(text)))
+    return any(mark not in (SWEEP_NAME, SWEEP_DIR) for mark in MARK.findall(str(text)))
 
 
 def values_of(job: Job, home: Path) -> dict[str, str]:
     """Return each mark's value, for a job whose folder is `home`."""
-    return {RUN_DIR: str(home), RUN_NAME: job.name, RUN_ID: job.id, SWEEP_NAME: home.parts[-3]}
+    sweep = home.parents[1]
+    own = {RUN_DIR: str(home), RUN_NAME: job.name, RUN_ID: job.id}
+    return own | {SWEEP_DIR: str(sweep), SWEEP_NAME: sweep.name}
 
 
 def filled(value: Any, values: Mapping[str, str]) -> Any:
@@ -48,5 +51,5 @@ def filled(value: Any, values: Mapping[str, str]) -> Any:
 
 
 def with_values(job: AnyJob, values: Mapping[str, str]) -> AnyJob:
-    parts = ("argv", "env", "program")
+    parts = ("argv", "env", "program", "tracking")
     return job.updated(**{part: filled(getattr(job, part), values) for part in parts})

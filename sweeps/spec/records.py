@@ -35,6 +35,7 @@ class Job:
     script: str | None = None  # the entry, unless it is the checkout's pretrain_gpt.py or built in
     image: str | None = None
     program: dict[str, Any] | None = None  # a `Program`; None is Megatron's trainer, with argv
+    tracking: dict[str, Any] | None = None  # where its curves go, which its id leaves out
     # A launch sets this with `updated`. It is no field, since each attempt may have another.
     snapshot: ClassVar[str | None] = None
 

@@ -301,6 +301,20 @@ class Launcher:
 
 @strict
 @dataclass(frozen=True, kw_only=True)
+class Tracking:
+    project: Line | None = None
+    group: Line | None = None
+    entity: Line | None = None
+    wandb_mode: Literal["offline", "online"] | None = None
+    mlflow_uri: Line | None = None
+
+    def __post_init__(self) -> None:
+        if re.search(r"[/\\#?%:]", self.project or ""):
+            raise ValueError("a project's name has none of / \\ # ? % :")
+
+
+@strict
+@dataclass(frozen=True, kw_only=True)
 class Tune:
     max_runs: Positive | None
     max_gpu_hours: AboveZero | None
@@ -358,6 +372,8 @@ class Settings:
     tune: Tune
     env: dict[str, Scalar | None]
     sharding: dict[str, str | list[str] | None]
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], Many] = ()
+    tracking: Tracking = Tracking()
 
     def __post_init__(self) -> None:
         if self.image and self.launcher.container == "none":

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from megasweep.ranks.trackers.choices import RECORD as TRACKERS_RECORD
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import read_json, write_json
 from megasweep.sweeps.spec.axis_flags import axes_in
@@ -88,6 +89,13 @@ class SweepFolder:
             cause = self.skip_notice(job).read_text(errors="replace").strip()
             return State(latest, Record(status=Status.SKIPPED, cause=cause))
         return State(latest, latest.read() if latest else Record(status=Status.PENDING))
+
+    def trackers_of(self, run: Run) -> dict[str, str]:
+        """Return where each tracker has the run, as its last rank noted."""
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            noted = read_json(self.home(run) / TRACKERS_RECORD)
+            return {name: str(facts["where"]) for name, facts in noted.items()}
+        return {}
 
     def has_start(self, start_id: str) -> bool:
         """Look for the file that Megatron writes last, since people delete checkpoints."""

@@ -111,6 +111,8 @@ def unused_settings(s: Settings, *also_used: str) -> list[str]:
         if (option := changed.pop(f"{group}.name", None)) is not None:
             changed = without(changed, group)
             changed |= {} if touches(uses, group) else {group: option}
+    if s.trackers:  # the writers are Megatron's
+        changed["trackers"] = f"[{','.join(s.trackers)}]"
     if s.preset.name != "none":  # its other settings would only bury this reason
         changed = {"preset": s.preset.name}
     return [_does_not_apply(s, f"{key}={value}") for key, value in changed.items()]

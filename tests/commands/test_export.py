@@ -169,9 +169,9 @@ def test_apptainer_sees_the_folders_that_the_run_needs(execute, tmp_path):
 
 def test_in_an_image_a_script_gets_what_a_launched_job_does(execute, checkout, tmp_path):
     image = ["image=docker://mine", "launcher.container=apptainer", f"megatron.path={checkout}"]
-    own = ["+megatron.args.tensorboard_dir=boards", "parity=false"]
+    own = ["+megatron.args.tensorboard_dir=boards", "parity=false", "out=mine"]
     _, (run,) = execute(*ONE_GPU, *image, *own, CC="/modules/gcc")
-    argv, boards = run["argv"], tmp_path / "boards"
+    argv, boards = run["argv"], tmp_path / "boards/mine/gpt_tiny_dp1_tp1_pp1_bf16_te"
     assert {"TRITON_LIBCUDA_PATH=/.singularity.d/libs", "PYTHONNOUSERSITE=1"} <= set(argv)
     assert any(
         word.startswith(f"TRITON_CACHE_DIR=/tmp/megasweep-triton-{os.getuid()}-") for word in argv

@@ -105,7 +105,6 @@ def test_megatron_accepts_the_large_models(judge, sweep):
         (f"{SHARDED} @optimizer=sgd", "Only Adam.*distrib_optimizer.py"),
         ("train.lr_warmup_iters=99", "optimizer_param_scheduler.py"),
         ("@dataloader_fast_cache_load=true", "--data-cache-path must be provided"),
-        ("@wandb_project=mine", "specify the wandb experiment name|NoneType"),
     ],
 )
 def test_each_stage_of_the_set_up_can_refuse(judge, without_rules, sweep, message):
@@ -164,9 +163,7 @@ def test_a_variable_that_an_image_may_set_does_not_reject(judge):
 
 
 def test_a_check_creates_nothing(judge, tmp_path):
-    loggers = (
-        f"@tensorboard_dir={tmp_path}/tb @wandb_project=p @wandb_exp_name=e @log_progress=true"
-    )
+    loggers = f"@tensorboard_dir={tmp_path}/tb @wandb_project=p @log_progress=true"
     validation = judge(f"{loggers} @save={tmp_path}/saved @save_interval=2")
     assert (validation.refused, validation.unchecked) == ({}, {})
     assert list(tmp_path.iterdir()) == []

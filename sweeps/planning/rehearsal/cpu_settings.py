@@ -58,6 +58,7 @@ def on_cpu(real: Settings, out: Path) -> Settings:
         layouts="all",
         job_tokens=None,
         rehearse=False,
+        trackers=(),
         hardware=replace(
             real.hardware,
             name="cpu",
@@ -186,6 +187,8 @@ def settings_left_out(real: Settings) -> Iterator[str]:
         yield f"{key}: it is only in the image, so the built-in trainer runs"
     if real.launcher.name == "slurm":
         yield "launcher=slurm: `megasweep doctor` checks the site"
+    if real.trackers:
+        yield "trackers: a rehearsal is logged to none"
     if real.data.path:
         yield "data.path: it trains on mock data"
     if shares_start(real):

@@ -109,7 +109,7 @@ def test_paths_in_megatrons_flags_are_mounted(tmp_path):
         "vocab_file": "vocab.json",
         "tokenizer_model": "snapshot",
         "per_split_data_args_path": "splits.json",
-        "tensorboard_dir": "new/boards",
+        "config_logger_dir": "new/boards",
         "memory_snapshot_path": "dumps/memory.pickle",
         "merge_file": "/opt/only-in-the-image/merges.txt",
         "wandb_save_dir": "/inside/wandb",
@@ -124,7 +124,7 @@ def test_paths_in_megatrons_flags_are_mounted(tmp_path):
 
 def test_an_output_folder_that_cannot_be_made_is_refused(tmp_path):
     write(tmp_path / "file", "")
-    run, trainer = launched(*APPTAINER, "+megatron.args.tensorboard_dir=file/boards")
+    run, trainer = launched(*APPTAINER, "+megatron.args.config_logger_dir=file/boards")
     with pytest.raises(UsageError, match=r"Cannot make .*/file/boards"):
         make_output_folders([run], trainer.launcher, [])
 

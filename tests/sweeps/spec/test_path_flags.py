@@ -26,7 +26,7 @@ def test_relative_paths_start_in_the_users_folder(tmp_path):
     sweep = planned(vocab_file="v.json", tensorboard_dir="../boards", wandb_project="mine")
     (run,), (start,) = sweep.runs, sweep.starts
     assert run.flag("--vocab-file") == start.flag("--vocab-file") == str(tmp_path / "v.json")
-    assert run.flag("--tensorboard-dir") == str(tmp_path.parent / "boards")
+    assert run.flag("--tensorboard-dir").startswith(f"{tmp_path.parent}/boards/")
     assert run.flag("--wandb-project") == "mine"
 
 
