@@ -239,7 +239,7 @@ launcher:
   report_sbatch: {} # what differs for the small job that writes the report
   max_requeues: 2
   single_allocation: false
-  wait: false
+  wait: null # for the runs to end; the command does not, and megasweep.run() does
   dry_run: false
 
 megatron:
@@ -282,11 +282,12 @@ hydra:
       == Settings (KEY=VALUE, +env.NAME=VALUE, +megatron.args.FLAG=VALUE) ==
       $CONFIG
       == Flags ==
-      --config-dir, -cd DIR    a folder with your own configs and options; also --config-path, -cp
+      --config-dir, -cd DIR    a folder with your own configs and options
+      --config-path, -cp DIR   the same, and start from its config.yaml
       --config-name, -cn NAME  the config to start from
       --cfg, -c job|hydra|all  show the config of the first point, and run nothing
       --resolve                with --cfg, fill in the interpolations
       --package, -p KEY        with --cfg, show only this part
       --info, -i [TOPIC]       show Hydra's config, defaults, defaults-tree, plugins or searchpath
-      --multirun, -m           ignored: lists always sweep
+      --multirun, -m           implied: lists always sweep
       --help, -h               show this text

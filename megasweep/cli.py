@@ -9,7 +9,7 @@ from contextlib import nullcontext, redirect_stderr
 from importlib import import_module
 from typing import Any, TextIO, cast
 
-from megasweep.sweeps.errors import UsageError, choices
+from megasweep.sweeps.errors import ShownError, UsageError, choices
 from megasweep.sweeps.secrets import hide, typed_secrets
 from megasweep.version import __version__
 
@@ -36,6 +36,7 @@ _COMMANDS = {
     "export": "Write one run as a torchrun or sbatch script that needs no megasweep",
     "data": "Tokenize text or JSONL into Megatron's .bin/.idx format",
 }
+_COMPLETION = {"-sc", "--shell-completion"}
 _EXIT_USAGE = 2
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141
@@ -47,7 +48,8 @@ def _help() -> str:
         "usage: megasweep COMMAND [ARGUMENTS]\n\n"
         "Sweep Megatron-LM over parallel layouts, dtypes and FP8 recipes.\n\n"
         f"commands:\n{commands}\n\n"
-        "`megasweep COMMAND --help` describes a command. `run --help` lists every setting."
+        "`megasweep COMMAND --help` describes a command. `run --help` lists every setting.\n"
+        'For tab completion in bash: eval "$(megasweep -sc install=bash)"'
     )
 
 
@@ -95,10 +97,16 @@ def _exit_code(command: str, *arguments: str) -> int:
 
 
 def _dispatch(command: str, arguments: list[str]) -> int:
+    if flags := _COMPLETION.intersection([command, *arguments[:1]]):
+        from megasweep.commands.shared import completion
+
+        return completion.main([word for word in arguments if word not in flags], _COMMANDS)
     if command in _COMMANDS:
         module = command + "_" * keyword.iskeyword(command)
-        exit_code: int = import_module(f"megasweep.commands.{module}").main(arguments)
-        return exit_code
+        try:
+            return int(import_module(f"megasweep.commands.{module}").main(arguments))
+        except ShownError:
+            return 0
     if command in ("-h", "--help", "help"):
         print(_help())
     elif command == "--version":

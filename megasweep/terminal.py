@@ -13,9 +13,20 @@ _UNWRAPPED = 10_000
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Off a terminal nothing is wrapped, so that a line can be searched for."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+    """Off a terminal nothing is wrapped or animated, so that a line can be searched for.
+
+    That includes a notebook, whose kernel sets FORCE_COLOR.
+    """
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        width=None if is_terminal else _UNWRAPPED,
+        force_terminal=None if is_terminal else False,
+        force_jupyter=False,
+    )
 
 
 def say(text: str) -> None:

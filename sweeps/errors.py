@@ -5,7 +5,17 @@ from collections.abc import Iterable
 
 
 class UsageError(Exception):
-    """Bad usage, config or input. The message names the cause and the fix."""
+    """Bad usage, config or input. The message names the cause and the fix.
+
+    >>> import megasweep
+    >>> megasweep.plan("hardware=cpu", "gpus=0")
+    Traceback (most recent call last):
+    megasweep.sweeps.errors.UsageError: gpus=0 is not valid: it should be greater than 0.
+    """
+
+
+class ShownError(Exception):
+    """A flag such as --cfg has been answered, and the command has nothing left to do."""
 
 
 def choices(given: object, valid: Iterable[object]) -> str:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 BUILT_IN = Path(__file__).parent.parent / "conf"
+PRIMARY = "config"  # the built-in config that a composition starts from
+OWN_PRIMARY = "your_config"  # stands for a user's config.yaml, which would hide behind that name
 DAMAGED_GZIP = (EOFError, gzip.BadGzipFile, zlib.error)
 _SAMPLE_BYTES = 2000
 

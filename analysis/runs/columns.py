@@ -122,7 +122,7 @@ _DTYPES: dict[object, str] = {
 }
 
 
-def _columns_of(record: type) -> dict[str, str]:
+def columns_of(record: type) -> dict[str, str]:
     """Return pandas' dtype for each field of a record."""
     hints: dict[str, object] = {}
     for name, hint in get_type_hints(record).items():
@@ -133,10 +133,10 @@ def _columns_of(record: type) -> dict[str, str]:
     return {name: _DTYPES.get(hint, "object") for name, hint in hints.items()}
 
 
-RUN_COLUMNS = _columns_of(RunRecord) | {"origin": "object"}  # as the other paths are
+RUN_COLUMNS = columns_of(RunRecord) | {"origin": "object"}  # as the other paths are
 STEP_COLUMNS = ("run_id", "iteration", "loss", "step_ms", "grad_norm", "lr", "timed", "workload")
 # Each key is the field of `Launch` and of `Results` that holds such records.
 RECORD_COLUMNS = {
-    kind: {"run_id": "str", **_columns_of(record)}
+    kind: {"run_id": "str", **columns_of(record)}
     for kind, record in {"validations": Validation, "memory": Memory, "timers": Timer}.items()
 }

@@ -9,15 +9,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from megasweep.analysis.formats import count
 from megasweep.analysis.logs.job_files import joined
 from megasweep.analysis.logs.outcomes import is_training
 from megasweep.analysis.logs.parallel import read_all
+from megasweep.analysis.notices import stand_in_notices
 from megasweep.analysis.runs.baselines import read_baseline
 from megasweep.analysis.runs.columns import RECORD_COLUMNS, RUN_COLUMNS, STEP_COLUMNS
 from megasweep.analysis.runs.full_job import measure_job
 from megasweep.analysis.runs.gpus import peak_of
 from megasweep.analysis.runs.log_runs import names_for, runs_in
 from megasweep.analysis.runs.measurements import LoadedRun, measure
+from megasweep.analysis.runs.overview import Overview
 from megasweep.analysis.runs.sources import Sources
 from megasweep.analysis.runs.sweep_runs import SweepRuns
 from megasweep.analysis.runs.timing import Mask, column
@@ -26,11 +29,19 @@ from megasweep.sweeps.spec.records import Rejected, Run
 
 _NO_TRAINING = "it has no arguments, step lines or failure of Megatron, NeMo or torchtitan"
 _MOST_REASONS = 5
+_SHOWN = (
+    *("status", "final_loss", "val_loss", "step_ms_median"),
+    *("tokens_per_s_per_gpu", "mfu", "peak_memory_mb", "cause"),
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Results:
-    """What `load` found. docs/results.md describes the columns."""
+    """What `load` found, as DataFrames. docs/results.md describes the columns.
+
+    >>> results = megasweep.load("outputs/demo")  # doctest: +SKIP
+    >>> results.steps.pivot(index="iteration", columns="run_id", values="loss")  # doctest: +SKIP
+    """
 
     runs: pd.DataFrame
     steps: pd.DataFrame
@@ -40,6 +51,19 @@ class Results:
     timers: pd.DataFrame
     skipped: pd.DataFrame
     planned: dict[str, Run] = field(default_factory=dict, repr=False)  # a sweep's, by run_id
+
+    def _overview(self) -> Overview:
+        runs = self.runs
+        tally = ", ".join(f"{n} {status}" for status, n in runs["status"].value_counts().items())
+        notes = ["Step times on a CPU say nothing about a GPU."] * any(runs["device"] == "cpu")
+        notes += stand_in_notices(runs["stand_in_kernels"])
+        return Overview(f"{count(len(runs), 'run')}: {tally}", runs, _SHOWN, notes)
+
+    def __repr__(self) -> str:
+        return self._overview().text()
+
+    def _repr_html_(self) -> str:
+        return self._overview().html()
 
 
 def load(

@@ -1,11 +1,12 @@
 """The runs' settings as typed columns, each under its config key, such as `train.lr`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 import pandas as pd
 
+from megasweep.analysis.runs.columns import columns_of
 from megasweep.sweeps.spec.layout import AXES, MESH_AXES, config_key
 from megasweep.sweeps.spec.model import Model
 from megasweep.sweeps.spec.records import Run
@@ -28,7 +29,7 @@ def with_setting_columns(runs: pd.DataFrame, planned: Sequence[Run | None]) -> p
             own[key] if key in own else run and _unrecorded(run, key)
             for own, run in zip(settings, planned, strict=True)
         ]
-        columns.setdefault(key, typed(values).set_axis(runs.index))
+        columns.setdefault(key, _column(values).set_axis(runs.index))
     added = {key: column for key, column in columns.items() if key not in runs}
     return pd.concat([runs, pd.DataFrame(added)], axis="columns")
 
@@ -39,18 +40,26 @@ def _unrecorded(run: Run, key: str) -> object:
     return None if run.program else _WHEN_OFF.get(key)
 
 
-def typed(values: Sequence[Any]) -> "pd.Series[Any]":
-    """Return a column of the values' own type. Lists become tuples, which can be grouped by."""
-    kinds = {type(value) for value in values if value is not None}
-    dtype = "object"
-    if kinds == {bool}:
-        dtype = "boolean"
-    elif kinds == {str}:
-        dtype = "str"
-    elif kinds == {int} and all(abs(value or 0) < _LARGEST_INTEGER for value in values):
-        dtype = "Int64"
-    elif kinds and kinds <= {int, float}:
-        dtype = "float64"
-    elif list in kinds:
-        values = [tuple(value) if isinstance(value, list) else value for value in values]
-    return pd.Series(values, dtype=object).astype(pd.api.types.pandas_dtype(dtype))
+def typed_frame(
+    rows: Sequence[Mapping[str, Any]], names: Iterable[str], record: type | None = None
+) -> pd.DataFrame:
+    """Return a table whose columns have the types of the record's fields, or else their values'."""
+    declared = columns_of(record) if record else {}
+    frame = pd.DataFrame(rows, columns=list(names), dtype=object)
+    return frame.astype({name: declared.get(str(name)) or _dtype(frame[name]) for name in frame})
+
+
+def _column(values: Sequence[Any]) -> "pd.Series[Any]":
+    """Lists become tuples, which can be grouped by."""
+    column = pd.Series([tuple(v) if isinstance(v, list) else v for v in values], dtype=object)
+    return column.astype(_dtype(column))
+
+
+def _dtype(values: Iterable[Any]) -> Any:
+    known = [value for value in values if value is not None]
+    kinds = set(map(type, known))
+    if kinds == {int} and max(map(abs, known)) < _LARGEST_INTEGER:
+        return "Int64"
+    if kinds and kinds <= {int, float}:
+        return "float64"
+    return "boolean" if kinds == {bool} else "str" if kinds == {str} else "object"

@@ -23,6 +23,9 @@ def load(
 
     `hardware` names the GPU of logs that do not. `peak_tflops` replaces the peak that MFU is
     measured against. `progress` shows a bar, on a terminal.
+
+    >>> results = megasweep.load("outputs/demo", "logs/")  # doctest: +SKIP
+    >>> results.runs[["name", "status", "train.lr", "step_ms_median"]]  # doctest: +SKIP
     """
     results = frames.load(*paths, hardware=hardware, peak_tflops=peak_tflops, progress=progress)
     rows = rank_rows(rank(compared_runs(results)).contests)

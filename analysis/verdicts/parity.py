@@ -24,6 +24,8 @@ def assert_parity(
     """Raise AssertionError unless the runs in `paths` pass `megasweep check`.
 
     With `against`, an older sweep, log or baseline, they must pass `megasweep compare` on loss.
+
+    >>> megasweep.assert_parity("outputs/tonight", against="baseline.json")  # doctest: +SKIP
     """
     __tracebackhide__ = True
     if reference is not None and against is not None:

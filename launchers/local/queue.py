@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,6 +29,7 @@ from megasweep.sweeps.store.states import start_failure
 _POLL_S = 0.05
 # The supervisor keeps the time limit. submitit's default would end every job after 2 minutes.
 _NO_TIME_LIMIT_MIN = 10**7
+_ENVIRONMENT = threading.Lock()  # a launch changes it for a moment, and threads share it
 
 
 class Observer(Protocol):
@@ -119,9 +121,10 @@ class LocalQueue:
         task = Task.of(job, self.settings, self.commands.command(job), env)
         # Without a safe path, submitit's processes would import from the user's folder.
         inherited = {name: self.secrets[name] for name in job.secret_env} | {"PYTHONSAFEPATH": "1"}
-        with environment_variables(**inherited), _children_ignore_ctrl_c():
+        with _ENVIRONMENT, environment_variables(**inherited), _children_ignore_ctrl_c():
             arguments = task, attempt, Process.current(), self.settings.timeout_min
-            handle = _Forked(*arguments) if job.is_timed else _submit(submitit_folder, *arguments)
+            forks = job.is_timed and _can_fork()
+            handle = _Forked(*arguments) if forks else _submit(submitit_folder, *arguments)
             self._active.append(_Active(job, attempt, handle))
         self.observer.started(job, attempt)
 
@@ -175,6 +178,11 @@ class LocalQueue:
         self._collect()
 
 
+def _can_fork() -> bool:
+    """Another thread, as in a notebook, may hold a lock that the child would wait on for ever."""
+    return threading.active_count() == 1 and not multiprocessing.current_process().daemon
+
+
 def _submit(folder: Path, *arguments: Any) -> submitit.Job[None]:
     executor = submitit.LocalExecutor(folder)
     executor.update_parameters(timeout_min=_NO_TIME_LIMIT_MIN, stderr_to_stdout=True)
@@ -195,7 +203,8 @@ def _stop_requests() -> Iterator[list[int]]:
     """Collect stop signals in a list, so that none falls between launching a job and noting it."""
     requests: list[int] = []
     with ExitStack() as restore:
-        for number in STOP_SIGNALS:
+        # Only the main thread can handle signals. If one ends the process, its supervisors stop.
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 before = signal.signal(number, lambda received, _: requests.append(received))
                 restore.callback(signal.signal, number, before)

@@ -3,7 +3,11 @@
 import sys
 from contextlib import redirect_stdout
 
-from megasweep.commands.shared.arguments import add_config_arguments, plan_from
+from megasweep.commands.shared.arguments import (
+    add_config_arguments,
+    parse_config_arguments,
+    plan_from,
+)
 from megasweep.commands.shared.judging import give_verdict, tolerances_in, verdict_parser
 from megasweep.terminal import say
 
@@ -19,7 +23,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--no-twins", action="store_true", help="do not also run each in fp32, from a sharp start"
     )
-    args = parser.parse_intermixed_args(arguments)
+    args = parse_config_arguments(parser, arguments)
     tolerances = tolerances_in(args)
     from megasweep.analysis.report import write_report  # after parsing, for a quick --help
     from megasweep.analysis.runs.frames import load

@@ -1,6 +1,6 @@
 """`megasweep doctor`."""
 
-from megasweep.commands.shared.arguments import config_parser, plan_from
+from megasweep.commands.shared.arguments import config_parser, parse_config_arguments, plan_from
 from megasweep.launchers.doctor import examine
 from megasweep.launching.launch import require_launchable
 from megasweep.launching.validating import describe, validated
@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
         "folder, the container, the GPU, torch.compile, Transformer Engine, the trainer and its "
         "flags, and an all-reduce. With launcher=slurm it submits a short job on two nodes.",
     )
-    args = parser.parse_intermixed_args(arguments)
+    args = parse_config_arguments(parser, arguments)
     planned = plan_from(args)
     require_launchable(planned)
     planned = validated(planned)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import yaml
 
+from megasweep.commands.shared.arguments import parse_config_arguments
 from megasweep.commands.shared.one_run import Chosen, choose_run, key_of, one_run_parser
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.explaining.breakdown import breakdown_of, predicted_sections
@@ -22,7 +23,7 @@ def main(arguments: list[str]) -> int:
         "launched or written.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every rank and group")
-    args = parser.parse_intermixed_args(arguments)
+    args = parse_config_arguments(parser, arguments)
     chosen = choose_run(args, after_folder="sharding")
     chosen.run.require_megatron("explain")
     explanation = explain(chosen.run, _added_rules(chosen))

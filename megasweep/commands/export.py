@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from megasweep.commands.shared.arguments import plan_from
+from megasweep.commands.shared.arguments import parse_config_arguments, plan_from
 from megasweep.commands.shared.one_run import Chosen, choose_run, key_of, one_run_parser
 from megasweep.launchers.exporting.script import script_for, write_script
 from megasweep.sweeps.errors import UsageError
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--format", choices=["torchrun", "sbatch"], help="by default, sbatch if launcher=slurm"
     )
-    args = parser.parse_intermixed_args(arguments)
+    args = parse_config_arguments(parser, arguments)
     chosen = choose_run(args, after_folder="launcher")
     chosen.run.require_megatron("export")
     launcher = chosen.plan.launcher if chosen.plan else _launcher_of_folder(chosen, args)

@@ -3,8 +3,9 @@
 import sys
 from contextlib import redirect_stdout
 
-from megasweep.commands.shared.arguments import config_parser
+from megasweep.commands.shared.arguments import config_parser, parse_config_arguments
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.files import PRIMARY
 from megasweep.terminal import print_json, say
 
 
@@ -19,8 +20,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--only", action="append", metavar="CASES", help="run only these, such as sp,fp8_hybrid"
     )
-    args = parser.parse_intermixed_args(arguments)
-    if args.config_name != parser.get_default("config_name"):
+    args = parse_config_arguments(parser, arguments)
+    if args.config_name != PRIMARY:
         raise UsageError(
             "A selftest chooses its own runs, so it takes no --config-name. Give your hardware= "
             "and launcher= files with --config-dir."

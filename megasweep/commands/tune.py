@@ -3,7 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 
-from megasweep.commands.shared.arguments import config_parser
+from megasweep.commands.shared.arguments import config_parser, parse_config_arguments
 from megasweep.terminal import print_json
 
 
@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--replay", metavar="TABLE.csv", help="search a table of measurements, and launch nothing"
     )
-    args = parser.parse_intermixed_args(arguments)
+    args = parse_config_arguments(parser, arguments)
     if args.replay is not None:
         from megasweep.tuning import replay  # after parsing, for a quick --help
 

@@ -96,10 +96,15 @@ def watch(
         sleep(pause)
 
 
-def wait_for(folder: SweepFolder, runs: Sequence[Run], finish: Finish = conclude) -> int:
+def wait_for(
+    folder: SweepFolder,
+    runs: Sequence[Run],
+    finish: Finish = conclude,
+    sleep: Callable[[float], None] = time.sleep,
+) -> int:
     """Wait for the runs, and return the exit code of `finish`. Interrupting this stops no job."""
     said = None
-    for found in watch(folder, runs):
+    for found in watch(folder, runs, sleep):
         line = str(found.slurm_error or summary(found, runs))
         if line != said:
             say(f"{time.strftime('%H:%M:%S')} {line}")

@@ -23,7 +23,6 @@ from megasweep.sweeps.config import trees
 from megasweep.sweeps.config.config_files import PRIMARY, new_loader
 from megasweep.sweeps.config.hydra_internals import (
     PACKAGED_SOURCES,
-    CachingRepository,
     Choices,
     ConfigGroups,
     Loader,
@@ -31,6 +30,7 @@ from megasweep.sweeps.config.hydra_internals import (
     value_text,
     with_value,
 )
+from megasweep.sweeps.config.hydra_state import own_hydra
 from megasweep.sweeps.config.overrides import quoted, to_hydra
 from megasweep.sweeps.config.scalars import take_warnings
 from megasweep.sweeps.config.secret_guard import SecretGuard
@@ -60,8 +60,8 @@ class Point:
 class Grid:
     """The product of one set of overrides with the `hydra.sweeper.params` of its config."""
 
+    @own_hydra()
     def __init__(self, loader: Loader, config_name: str, lines: Sequence[str]) -> None:
-        loader.repository = CachingRepository(loader.get_search_path())
         self._resolver, self._guard = trees.Resolver(), SecretGuard()
         self._compose_with_hydra = functools.cache(
             lambda: loader.load_configuration(config_name, list(lines), RunMode.MULTIRUN)
@@ -119,6 +119,7 @@ class Grid:
             if (keys := [key for key in overruled if key not in given])
         ]
 
+    @own_hydra()
     def _point(self, overrides: Sequence[Override]) -> Point:
         written, choices = self._composed(overrides)
         tree = written
@@ -195,6 +196,13 @@ def elements(override: Override, at_most: int | None = None) -> list[Override]:
     return [with_value(override, value) for value in values]
 
 
+def first_point(loader: Loader, lines: Sequence[str]) -> list[str]:
+    """Give each swept key its first value, for the parts of Hydra that take one config."""
+    swept = {o.input_line: str(elements(o, 1)[0].input_line) for o in parse(loader, lines)}
+    return [swept.get(line, line) for line in lines]
+
+
+@own_hydra()
 def grids(loader: Loader, config_name: str, lines: Sequence[str]) -> list[Grid]:
     """Return one grid for each option of `sweep=`, since each brings axes of its own."""
     others = [line for line in lines if not line.startswith("sweep=")]

@@ -6,26 +6,25 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
-from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from megasweep.sweeps.config.hydra_internals import CachingRepository
 from megasweep.sweeps.config.scalars import take_warnings
 from megasweep.sweeps.config.secret_guard import without_secrets
 from megasweep.sweeps.config.validation import unknown_key
 from megasweep.sweeps.config.yaml_text import read_yaml
 from megasweep.sweeps.errors import UsageError, choices
-from megasweep.sweeps.files import BUILT_IN, decode_text, user_path
+from megasweep.sweeps.files import BUILT_IN, OWN_PRIMARY, decode_text, user_path
+from megasweep.sweeps.files import PRIMARY as PRIMARY
 
-PRIMARY = "config"
 _PACKAGE_HEADER = re.compile(r"^#\s*@package\b.*", re.MULTILINE)
 _config_dirs: list[str] = []
 
@@ -44,6 +43,7 @@ class UserConfigSource(FileConfigSource):
 
     def _file(self, config_path: str) -> Path | None:
         stem = config_path.removesuffix(".yaml").removesuffix(".yml")
+        stem = PRIMARY if stem == OWN_PRIMARY else stem
         candidates = (Path(self.path, stem + suffix) for suffix in (".yaml", ".yml"))
         return next((file for file in candidates if file.is_file()), None)
 
@@ -89,9 +89,6 @@ def open_loader(config_dir: str | None = None) -> ConfigLoaderImpl:
 
 
 def new_loader(config_dir: str | None = None) -> ConfigLoaderImpl:
-    version.setbase("1.3")
-    setup_globals()
-    JobRuntime().set("name", "megasweep")
     search_path = create_config_search_path("pkg://megasweep.conf")
     _config_dirs[:] = [] if config_dir is None else [str(user_path(config_dir))]
     if config_dir is not None:
@@ -101,7 +98,9 @@ def new_loader(config_dir: str | None = None) -> ConfigLoaderImpl:
         _refuse_hidden_files(folder)
         SourcesRegistry.instance().register(UserConfigSource)
         search_path.prepend("command-line", f"user://{folder}", SearchPathQuery(provider="schema"))
-    return ConfigLoaderImpl(search_path)
+    loader = ConfigLoaderImpl(search_path)
+    loader.repository = CachingRepository(search_path)
+    return loader
 
 
 def _refuse_hidden_files(folder: Path) -> None:

@@ -13,21 +13,41 @@ from typing import Any, ClassVar, cast
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.defaults_list import DefaultsList, create_defaults_list
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, ValueType
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.completion_plugin import DefaultCompletionPlugin
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from megasweep.sweeps.config import trees
 from megasweep.sweeps.config.trees import Tree
 
 Loader = ConfigLoaderImpl
+App = Hydra
 Choices = dict[str, str | None]  # the option that is chosen in each config group
 
 PACKAGED_SOURCES = ("pkg://hydra.conf", "pkg://megasweep.conf")
 
 value_text = Override._get_value_element_as_str
+hydra_parser = get_args_parser
+
+
+def completions(loader: Loader, config_name: str, lines: list[str], word: str) -> list[str]:
+    """Return what may be meant by a partly typed override, after these others."""
+    plugin = DefaultCompletionPlugin(loader)
+    key, path = plugin._get_filename(word)
+    if key and path:
+        return [key + file for file in plugin.complete_files(path)]
+    found, is_group = plugin._query_config_groups(word, config_name, lines)
+    if not is_group:
+        config = loader.load_configuration(config_name, lines, RunMode.RUN)
+        bare = word.lstrip("+~")
+        found += [word.removesuffix(bare) + one for one in plugin._get_matches(config, bare)]
+    return sorted(set(found))
 
 
 def with_value(override: Override, value: Any) -> Override:
@@ -46,10 +66,20 @@ def overridden(tree: Tree, override: Override) -> Tree:
     return trees.plain(config)
 
 
+class _NoSchemas:
+    """Hydra would hold config.yaml to any class that the caller has stored as `config`."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        raise ConfigLoadError(config_path)
+
+
 class CachingRepository(ConfigRepository):
     """Parses Hydra's files and the built-in ones once in a process, and a user's every time."""
 
     _parsed: ClassVar[dict[tuple[str, str], bytes]] = {}  # pickled, since Hydra changes its copy
+
+    def get_schema_source(self) -> Any:
+        return _NoSchemas()
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         source = self._find_object_source(config_path, ObjectType.CONFIG)

@@ -6,6 +6,7 @@ from typing import Any
 
 from megasweep.sweeps.config.compose import grids
 from megasweep.sweeps.config.config_files import PRIMARY, open_loader
+from megasweep.sweeps.config.hydra_state import own_hydra
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.planning.plan import plan_settings
 from megasweep.sweeps.planning.points import settings_of
@@ -26,6 +27,7 @@ _MOVES: list[dict[str, Any]] = [
 ]
 
 
+@own_hydra()
 def neighbours_of(run: Run) -> list[Run]:
     """Plan them with predictions, the run's own layout among them.
 

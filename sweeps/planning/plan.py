@@ -1,6 +1,6 @@
 """From overrides to a plan: everything that happens before anything is written.
 
-`plan_with` and `plan_settings` list the steps, and the functions below them follow in that order.
+`plan` and `plan_settings` list the steps, and the functions below them follow in that order.
 """
 
 import functools
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from megasweep.sweeps.config.compose import grids
 from megasweep.sweeps.config.config_files import PRIMARY, config_errors, open_loader
 from megasweep.sweeps.config.environment import Environment, EnvironmentReader
-from megasweep.sweeps.config.hydra_internals import Loader
+from megasweep.sweeps.config.hydra_state import own_hydra
 from megasweep.sweeps.config.overrides import to_hydra
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path
@@ -47,20 +47,17 @@ from megasweep.sweeps.store.folder import SweepFolder
 from megasweep.sweeps.workloads.base import workload_of
 from megasweep.sweeps.workloads.program_runs import program_run
 
-__all__ = ["Plan", "Validation", "plan", "plan_settings", "plan_with"]
+__all__ = ["Plan", "Validation", "plan", "plan_settings"]
 
 _SAME_IN_ALL_POINTS = ("out", "launcher", "sharding", "skip_oversized", "validate", "tracking")
 
 
+@own_hydra()  # which also keeps two threads from planning at once
 def plan(
     overrides: Sequence[str], *, config_dir: str | None = None, config_name: str = PRIMARY
 ) -> Plan:
     """Plan overrides as people type them, such as `["model=gpt_126m", "gpus=1,2"]`."""
-    return plan_with(open_loader(config_dir), config_name, [to_hydra(line) for line in overrides])
-
-
-def plan_with(loader: Loader, config_name: str, lines: Sequence[str]) -> Plan:
-    """Plan overrides that are in Hydra's grammar."""
+    loader, lines = open_loader(config_dir), [to_hydra(line) for line in overrides]
     read_blend.cache_clear()  # the data and the checkout may have changed since the last plan
     find_trainer.cache_clear()
     forget_sources()

@@ -285,7 +285,7 @@ class Launcher:
     stop_after_failures: Positive | None
     stop_diverged: bool | Literal["auto"] = "auto"
     single_allocation: bool
-    wait: bool
+    wait: bool | None
     dry_run: bool
 
     def __post_init__(self) -> None:

@@ -19,7 +19,16 @@ MakeRun = Callable[[Layout, dict[str, Any]], Run]  # from a layout and its predi
 @strict
 @dataclass(frozen=True, kw_only=True)
 class Workload(WorkloadSettings):
-    """Subclass it as a frozen dataclass, whose fields are the settings under `workload.`."""
+    """Subclass it as a frozen dataclass, whose fields are the settings under `workload.`.
+
+    >>> import dataclasses, megasweep
+    >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+    ... class Sorting(megasweep.Workload):
+    ...     size: int
+    ...
+    ...     def program(self, s, at):
+    ...         return megasweep.Program(entry="sorting_rank:main", arguments={"size": self.size})
+    """
 
     def variants(self) -> Sequence[str]:
         """Return the keys that change how the work is done or timed, and not what is computed."""

@@ -15,7 +15,11 @@ _READABLE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Program:
-    """Either a Python function or a command. Both get RANK, WORLD_SIZE and the like."""
+    """Either a Python function or a command. Both get RANK, WORLD_SIZE and the like.
+
+    >>> import megasweep
+    >>> program = megasweep.Program(entry="sorting_rank:main", arguments={"size": 1000})
+    """
 
     entry: str | None = None  # module:function, which each rank calls
     arguments: Mapping[str, Any] = field(default_factory=dict)  # its keywords, as JSON

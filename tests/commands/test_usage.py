@@ -116,7 +116,8 @@ def test_run_is_a_hydra_application(tmp_path):
     options = ["--config-dir", "conf", "train=mine", "gpus=2,4"]
     config = yaml.safe_load(megasweep("run", *options, "--cfg", "job", "--resolve").stdout)
     assert (config["train"]["min_lr"], config["gpus"]) == (0.5, 2)
-    assert "MegasweepSweeper" in megasweep("run", "--cfg", "hydra", "-p", "hydra.sweeper").stdout
+    sweeper = megasweep("run", "sweep=te_convergence", "--cfg", "hydra", "-p", "hydra.sweeper")
+    assert "params" in yaml.safe_load(sweeper.stdout)
     shown = megasweep("run", *options, "--help").stdout
     assert "train: mine, short, te_convergence" in shown
     assert ("--resolve" in shown, "--shell-completion" in shown) == (True, False)

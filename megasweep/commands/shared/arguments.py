@@ -3,11 +3,15 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from megasweep.api.request import add_source_flags, request_in
+from megasweep.sweeps.errors import ShownError, UsageError, either
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.store.folder import SweepFolder
 
 if TYPE_CHECKING:
     from megasweep.sweeps.planning.plan import Plan
+
+_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 def folder_parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -31,17 +35,43 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="see `megasweep run --help`"
     )
-    parser.add_argument("--config-dir", "-cd", help="a folder with your own configs and options")
-    parser.add_argument("--config-name", "-cn", default="config", help="the config to start from")
-    parser.add_argument("--multirun", "-m", action="store_true", help="ignored: lists always sweep")
+    add_source_flags(parser)
+    flag = parser.add_argument_group("to show the config of the first point, and run nothing")
+    flag.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print it")
+    flag.add_argument("--resolve", action="store_true", help="with --cfg, fill in interpolations")
+    flag.add_argument("--package", "-p", metavar="KEY", help="with --cfg, print only this part")
+    flag.add_argument(
+        "--info",
+        "-i",
+        nargs="?",
+        const="all",
+        choices=_TOPICS,
+        metavar="TOPIC",
+        help=either(_TOPICS),
+    )
+
+
+def parse_config_arguments(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> argparse.Namespace:
+    """Parse, and obey Hydra's flags. Afterwards `config_dir` and `config_name` say it all."""
+    args = parser.parse_intermixed_args(arguments)
+    request = request_in(args)
+    if args.cfg or args.info or any(getattr(args, flag, False) for flag in ("help", "hydra_help")):
+        from megasweep.commands.shared.hydra_flags import show
+
+        show(request, parser, args)
+        raise ShownError
+    if args.resolve or args.package:
+        raise UsageError("--resolve and --package go with --cfg job.")
+    args.config_dir, args.config_name, args.config_path = *request[1:], None
+    return args
 
 
 def plan_from(args: argparse.Namespace, overrides: list[str] | None = None) -> "Plan":
     """Plan with the options that a `config_parser` read, and by default with its overrides."""
-    from megasweep.sweeps.planning.plan import plan  # commands that read a folder need no Hydra
-
-    lines = args.overrides if overrides is None else overrides
-    return plan(lines, config_dir=args.config_dir, config_name=args.config_name)
+    request = request_in(args)
+    return (request if overrides is None else request._replace(overrides=overrides)).plan()
 
 
 def add_hardware_overrides(parser: argparse.ArgumentParser) -> None:

@@ -28,7 +28,7 @@ class Chosen:
 
 
 def one_run_parser(command: str, description: str) -> argparse.ArgumentParser:
-    """Return a parser whose `parse_intermixed_args` gives what `choose_run` takes."""
+    """Return a parser whose arguments are what `choose_run` takes."""
     parser = config_parser(command, description)
     parser.usage = "%(prog)s [FLAGS] DIR [RUN]\n       %(prog)s [FLAGS] KEY=VALUE ... [--run RUN]"
     parser.add_argument("--run", help="one of several runs: its name, or the start of its id")

@@ -1,0 +1,1 @@
+"""`megasweep.plan` and `megasweep.run`, which the commands of the same names are layers over."""

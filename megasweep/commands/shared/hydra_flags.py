@@ -1,0 +1,57 @@
+"""Hydra's flags that show the config and launch nothing: --cfg, --info and `run --help`."""
+
+import argparse
+import contextlib
+import io
+import os
+
+from hydra.errors import HydraException
+from hydra.types import RunMode
+
+from megasweep.api.request import Request
+from megasweep.sweeps.config.compose import first_point
+from megasweep.sweeps.config.config_files import config_errors, open_loader
+from megasweep.sweeps.config.hydra_internals import App, Loader
+from megasweep.sweeps.config.hydra_state import own_hydra
+from megasweep.sweeps.config.overrides import to_hydra
+from megasweep.sweeps.config.secret_guard import without_secret_variables
+from megasweep.sweeps.config.trees import plain
+from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.secrets import hide, typed_secrets
+from megasweep.sweeps.spec.fields import as_typed
+
+
+def show(request: Request, parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Print what Hydra would, without secrets. A swept key takes its first value."""
+    loader, name = open_loader(request.config_dir), request.config_name
+    typed = [to_hydra(line) for line in request.overrides]
+    with config_errors(), own_hydra():
+        args.overrides = lines = first_point(loader, typed)
+        app = App("megasweep", loader)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()) as shown:
+                _show(app, name, parser, args)
+        except SystemExit:  # Hydra has said that it does not know the package
+            raise UsageError(f"--package {args.package} is unset, or is no key.") from None
+        text = hide(shown.getvalue(), typed_secrets(request.overrides, os.environ))
+        print(without_secret_variables(text, variables(loader, name, lines)), end="")
+
+
+def variables(loader: Loader, name: str, lines: list[str]) -> dict[str, str]:
+    """Return the variables that the config sets, whose secrets may come from a file."""
+    with contextlib.suppress(HydraException):  # --info can show the defaults of a broken config
+        config = plain(loader.load_configuration(name, lines, RunMode.RUN))
+        tables = (config.get("env"), config["hydra"]["job"]["env_set"])
+        return {str(k): as_typed(v) for t in tables if isinstance(t, dict) for k, v in t.items()}
+    return {}
+
+
+def _show(app: App, name: str, parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if getattr(args, "help", False):
+        app.app_help(name, parser, args)
+    elif getattr(args, "hydra_help", False):
+        app.hydra_help(name, parser, args)
+    elif args.cfg:
+        app.show_cfg(name, args.overrides, args.cfg, args.package, args.resolve)
+    else:
+        app.show_info(args.info, name, args.overrides)
