@@ -19,6 +19,7 @@ _COMMANDS = {
     "explain": "Show one layout's mesh, the shards of its tensors, and its random seeds",
     "run": "Run a sweep, or what is left of it, here or on Slurm",
     "tune": "Find the fastest layout of one job with a few short runs",
+    "profile": "Trace a few steps of a sweep's winner, and show where their time goes",
     "predict": "Add predicted step times and peak memory to a table of layouts",
     "fit": "Fit a hardware file's constants to your own finished sweeps",
     "status": "Show where each run of a sweep stands",

@@ -74,6 +74,11 @@ def open_text(file: io.BufferedReader, *, strict: bool) -> io.TextIOWrapper:
     return io.TextIOWrapper(content, encoding, "strict" if strict else "replace", newline="")
 
 
+def open_bytes(path: Path) -> io.BufferedIOBase:
+    """Stream a file, which is gzipped if its name says so."""
+    return gzip.GzipFile(path) if path.suffix == ".gz" else path.open("rb")
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

@@ -16,6 +16,7 @@ from megasweep.analysis.report.history_figure import MOST_HISTORIES, history_fig
 from megasweep.analysis.report.loss_figures import MOST_LONE_CURVES, lone_curves
 from megasweep.analysis.report.main_table import columns_of
 from megasweep.analysis.report.page_data import frontier_id, page_data
+from megasweep.analysis.report.profile_section import about_profiles
 from megasweep.analysis.report.sections import explained, runs_to_explain, sections_for
 from megasweep.analysis.report.speed_figures import (
     latency_figure,
@@ -67,6 +68,7 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
             sections=list(sections_for(findings, is_large=is_large)),
             peaks=sorted({(r["hardware"] or "", r["peak_tflops"]) for r in rows if r["mfu"]}),
             **_about_speed(findings),
+            **about_profiles(findings, path),
             **_about_the_model(findings),
             **_about_failures(findings),
         )

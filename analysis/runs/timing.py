@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from megasweep.analysis.logs.launch import Launch
+from megasweep.analysis.runs.profiled_steps import profiled_ranges
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -60,6 +61,9 @@ def timed_steps(launch: Launch, measure: str) -> Mask:
         return timed
     observed = np.searchsorted(column("iteration", launch), launch.observed_at)
     timed[observed[observed < lines]] = False
+    for steps in profiled_ranges(launch):  # a line covers the steps since the one before it
+        first, last = np.searchsorted(column("iteration", launch), steps)
+        timed[first : last + 1] = False
     batches = column("global_batch_size", launch)
     for unusual in (
         (batches < batches[-1]) | (batches > batches[-1]),  # the batch was still ramping up

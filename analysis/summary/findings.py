@@ -28,6 +28,7 @@ from megasweep.analysis.runs.compared_run import ComparedRun
 from megasweep.analysis.runs.frames import Results
 from megasweep.analysis.runs.slow_nodes import slow_nodes
 from megasweep.analysis.summary.decisions import Decision, Entry, decision_in
+from megasweep.analysis.traces.profiles import Profile, profiles_of
 from megasweep.analysis.verdicts.check import check_runs
 from megasweep.analysis.verdicts.pairs import paired
 from megasweep.analysis.verdicts.records import Judgement
@@ -76,6 +77,10 @@ class Findings:
             for contest in self.contests
             for run in dict.fromkeys([*(s.run for s in contest.standings), *contest.runs])
         ]
+
+    @cached_property
+    def profiles(self) -> list[Profile]:
+        return profiles_of(self.runs, self.results.planned)
 
     def notices(self, runs: Collection[ComparedRun]) -> list[str]:
         """Return the notices that belong beside a table of these runs."""

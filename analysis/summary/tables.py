@@ -12,6 +12,7 @@ from megasweep.analysis.comparing.ranking import Contest, Standing
 from megasweep.analysis.runs.compared_run import ComparedRun
 from megasweep.analysis.runs.timing import Estimate
 from megasweep.analysis.summary.findings import Findings
+from megasweep.analysis.summary.profile_table import PROFILE_COLUMNS, profile_rows
 from megasweep.sweeps.spec.flag_homes import with_former_keys
 from megasweep.sweeps.spec.records import Rejected
 
@@ -175,6 +176,9 @@ TABLES: dict[str, Callable[[Findings], pd.DataFrame]] = {
     "fp8": _twins,
     "scaling": _scaling,
     "level_changes": _level_changes,
+    "profiles": lambda findings: pd.DataFrame(
+        profile_rows(findings.profiles), columns=list(PROFILE_COLUMNS), dtype=object
+    ),
     "rejected": _rejected,
     "skipped": lambda findings: findings.results.skipped,
     "steps": lambda findings: findings.results.steps,

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from megasweep.launchers.command import containers
 from megasweep.launchers.command.frozen_code import frozen_code
+from megasweep.launchers.command.nsys import require_nsys, under_nsys
 from megasweep.launchers.command.tracking import require_libraries, tracking_options
 from megasweep.launchers.command.wheel import (
     Say,
@@ -66,6 +67,7 @@ class TrainerCommand:
             require_libraries(job for job in with_our_python if "PYTHONPATH" not in job.env)
         if launcher.name == "local":
             _check_this_python(with_our_python)
+            require_nsys(jobs)
             if any(job.image for job in jobs) and not shutil.which("apptainer"):
                 raise UsageError("launcher.container=apptainer, but apptainer is not on the PATH.")
         else:
@@ -105,6 +107,8 @@ class TrainerCommand:
         on_host = self.launcher.supervisor_python or sys.executable
         python = self.launcher.python or ("python3" if job.image else on_host)
         command = [python, *self.rank_arguments(job, "--ranks", str(job.gpus), *options)]
+        if "--probe" not in options:  # a probe takes no step
+            command = under_nsys(job, command)
         if not job.image:
             return command
         # An image's own variables would win over inherited ones.

@@ -51,6 +51,7 @@ def _unused_modules(run: Run) -> set[str]:
         "fp8_emulation": run.emulated_recipe,
         "fp8_scaling": run.emulated_recipe,
         "gpt": not (run.checkout or run.script),
+        "profiler": "--use-pytorch-profiler" in run.argv,
         "shared_start": run.flag("--pretrained-checkpoint"),
         "snapshot": False,
         "te_cpu": run.uses_stand_in_kernels,

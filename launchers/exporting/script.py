@@ -13,6 +13,7 @@ from typing import Literal
 import jinja2
 
 from megasweep.launchers.command import containers
+from megasweep.launchers.command.nsys import nsys_line
 from megasweep.launchers.command.tracking import tracking_options
 from megasweep.launchers.command.trainer_command import default_env, uses_our_python
 from megasweep.launchers.command.wheel import (
@@ -41,7 +42,8 @@ from megasweep.launchers.slurm.site import (
 )
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import write_atomically
-from megasweep.sweeps.spec.launch_values import FOLDERS, AnyJob, values_of, with_values
+from megasweep.sweeps.megatron.profiler_flags import uses_nsys
+from megasweep.sweeps.spec.launch_values import FOLDERS, RUN_DIR, AnyJob, values_of, with_values
 from megasweep.sweeps.spec.records import Job, Run
 from megasweep.sweeps.spec.settings import Launcher
 from megasweep.sweeps.spec.trainer import GPT_SCRIPT
@@ -297,7 +299,14 @@ class _Script:
                 return Code(f'"$run_dir/{found[1]}"')
             return Code('"$start"') if text == start else with_run_dir(text)
 
-        return [moved(text) for text in self.run.argv]
+        argv = self.run.argv
+        if "--use-pytorch-profiler" in argv and "--tensorboard-dir" not in argv:
+            argv = [*argv, "--tensorboard-dir", f"{RUN_DIR}/tensorboard"]  # traces go beside it
+        return [moved(text) for text in argv]
+
+    @property
+    def nsys(self) -> str | None:
+        return nsys_line("$run_dir") if uses_nsys(self.run) else None
 
     @property
     def start_arguments(self) -> list[str]:

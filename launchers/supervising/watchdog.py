@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from megasweep.analysis.logs.reader import logged_iteration
+from megasweep.sweeps.megatron.profiler_flags import last_profiled_step
 from megasweep.sweeps.spec.records import Job, Run
 from megasweep.sweeps.spec.settings import Launcher
 
@@ -23,6 +24,7 @@ class Patience:
     pause_intervals: tuple[int, ...]  # at multiples of these, Megatron evaluates, saves or ends
     eval_iters: int
     follows_steps: bool = True  # if not, any output is progress, and silence may last startup_s
+    profiled_steps: int = 0  # within so many of a launch's first steps, a trace is written
 
 
 def patience_for(job: Job, launcher: Launcher) -> Patience | None:
@@ -42,6 +44,7 @@ def patience_for(job: Job, launcher: Launcher) -> Patience | None:
         pause_intervals=tuple(filter(None, pauses)),
         eval_iters=number("--eval-iters"),
         follows_steps=not job.program,
+        profiled_steps=last_profiled_step(job) or 0,
     )
 
 
@@ -51,6 +54,7 @@ class Watchdog:
     def __init__(self, patience: Patience, clock: Callable[[], float] = time.monotonic) -> None:
         self._patience, self._clock = patience, clock
         self._iteration: int | None = None
+        self._steps_seen = 0
         self._since = self._asked = clock()
         self._step_times: deque[float] = deque(maxlen=9)
 
@@ -62,6 +66,7 @@ class Watchdog:
         if iteration is None or (self._iteration is not None and iteration <= self._iteration):
             return
         if self._iteration is not None:
+            self._steps_seen += iteration - self._iteration
             self._step_times.append((self._clock() - self._since) / (iteration - self._iteration))
         self._iteration, self._since = iteration, self._clock()
 
@@ -87,4 +92,5 @@ class Watchdog:
         before_next_line = range(self._iteration, self._iteration + patience.log_interval)
         if any(n % every == 0 for every in patience.pause_intervals for n in before_next_line):
             return max(usual, patience.startup_s) + 2 * patience.eval_iters * step_s
-        return usual
+        is_profiling = self._steps_seen < patience.profiled_steps
+        return max(usual, patience.startup_s) if is_profiling else usual

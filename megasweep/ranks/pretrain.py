@@ -63,6 +63,10 @@ def train(options: argparse.Namespace) -> None:
         shared_start.install()
     fingerprint.install(has_start=has_start or "--finetune" in arguments)
     audit.install()
+    if "--use-pytorch-profiler" in arguments:
+        from . import profiler
+
+        profiler.install(options.device)
     if options.probe:
         probe.check(options.device, arguments)
     elif options.tracking:

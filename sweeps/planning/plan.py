@@ -19,6 +19,7 @@ from megasweep.sweeps.config.hydra_state import own_hydra
 from megasweep.sweeps.config.overrides import to_hydra
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import user_path
+from megasweep.sweeps.megatron.profiler_flags import refuse_shared_snapshots, with_own_snapshot
 from megasweep.sweeps.planning import filters
 from megasweep.sweeps.planning.balancing import Balancer
 from megasweep.sweeps.planning.choosing import chosen_layouts, training_key
@@ -90,9 +91,10 @@ def plan_settings(
     # 5. Choose the sweep folder, and give each run its paths there and its name.
     folder = SweepFolder(user_path(first.out or _default_out(first, made.runs)))
     _refuse_shared_saves(made.runs.values())
+    refuse_shared_snapshots(made.runs.values())
     return Plan(
         out=folder.root,
-        runs=named([_with_paths(run, folder) for run in made.runs.values()]),
+        runs=named([_with_paths(with_own_snapshot(run), folder) for run in made.runs.values()]),
         starts=[
             job.updated(argv=[*job.argv, "--save", str(folder.start_checkpoint(job.id))])
             for job in made.starts.values()

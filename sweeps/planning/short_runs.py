@@ -21,13 +21,17 @@ def pinned(settings: Settings, layout: Layout) -> Settings:
     return replace(settings.pinned_to(layout).with_axes(sizes=None), filter=None, layouts="all")
 
 
+def suits_a_short_run(flag: str, *, finetunes: bool) -> bool:
+    return not _LEFT_OUT.fullmatch(flag) and (flag not in _RESUMING or finetunes)
+
+
 def shortened(settings: Settings, steps: int, repeat: int = 0) -> Settings:
     settings = replace(in_steps(settings), job_tokens=full_tokens(settings))
     train, given = settings.train, settings.megatron.args
     args = {
         flag: value
         for flag, value in given.items()
-        if not _LEFT_OUT.fullmatch(flag) and (flag not in _RESUMING or given.get("finetune"))
+        if suits_a_short_run(flag, finetunes=bool(given.get("finetune")))
     }
     if train.lr_warmup_iters or args.get("lr_warmup_fraction"):  # keep to the real warm-up
         args["lr_decay_iters"] = args.get("lr_decay_iters") or train.train_iters

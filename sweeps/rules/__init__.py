@@ -14,6 +14,7 @@ from megasweep.sweeps.rules import (
     optimizer,
     pipeline,
     precision,
+    profiling,
     training,
     unsupported,
     versions,
@@ -192,6 +193,8 @@ SETTING_RULES: tuple[SettingRule, ...] = (
     combinations.local_rms_norm_is_plain,
     combinations.attention_variant_needs_te,
     versions.version_combines_flags,
+    profiling.profiler_suits_the_device,
+    profiling.profile_has_steps,
 )
 # A point that breaks one of these still runs, with a warning.
 LAYOUT_WARNINGS: tuple[LayoutRule, ...] = (
@@ -200,6 +203,7 @@ LAYOUT_WARNINGS: tuple[LayoutRule, ...] = (
     activations.modules_are_in_the_model,
     dispatching.deepep_knows_the_group,
     optimizer.fsdp_reads_the_start,
+    profiling.profiled_ranks_exist,
 )
 SETTING_WARNINGS: tuple[SettingRule, ...] = (
     versions.version_is_known,
@@ -215,6 +219,8 @@ SETTING_WARNINGS: tuple[SettingRule, ...] = (
     unsupported.script_is_here,
     unsupported.hybrid_has_kernels,
     unsupported.rope_scaling_is_read,
+    profiling.profiler_is_started,
+    profiling.memory_history_leaves_no_time,
 )
 
 

@@ -71,6 +71,10 @@ class SweepFolder:
         """Return the job with its own folder, name and id in place of their marks."""
         return with_values(job, values_of(job, self.home(job)))
 
+    def profile_of(self, run: Run) -> "SweepFolder":
+        """Return the folder of the short runs that profile a run, which is a sweep of its own."""
+        return SweepFolder(self.home(run) / "profile")
+
     def start_checkpoint(self, start_id: str) -> Path:
         return self.root / "starts" / start_id / "checkpoint"
 

@@ -21,6 +21,7 @@ from megasweep.sweeps.megatron.command_line import (
 )
 from megasweep.sweeps.megatron.cuda_variables import chosen_variables, variables_key
 from megasweep.sweeps.megatron.preset import BALANCING, preset_flags
+from megasweep.sweeps.megatron.profiler_flags import RECORD_MEMORY
 from megasweep.sweeps.megatron.stand_ins import TE_VERSION
 from megasweep.sweeps.rules.attention import BACKEND_VARIABLES
 from megasweep.sweeps.spec.axis_flags import flagged_axes
@@ -105,7 +106,7 @@ def _start_job(settings: Settings, environment: Environment) -> Job:
         name=f"starting checkpoint of {settings.model.name}, seed {settings.train.seed}",
         gpus=layout.gpus,
         device=settings.hardware.device,
-        argv=to_argv(as_launched(flags, {})),
+        argv=[word for word in to_argv(as_launched(flags, {})) if word != RECORD_MEMORY],
         env=env | {CONNECTIONS: "1"},  # which suits every start, since none has FSDP
         secret_env=sorted(environment.secret),
         checkout=settings.trainer.checkout,

@@ -1,4 +1,4 @@
-"""Choose one run, from a sweep folder or from overrides, for `explain` and `export`."""
+"""Choose one run, from a sweep folder or from overrides, for `explain`, `export` and `profile`."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ from megasweep.sweeps.files import user_path
 from megasweep.sweeps.planning.plan import Plan
 from megasweep.sweeps.spec.naming import find_by_name
 from megasweep.sweeps.spec.records import Job, Run
+from megasweep.sweeps.spec.settings import Launcher
 from megasweep.sweeps.store.folder import Manifest, SweepFolder
+from megasweep.sweeps.store.saved_launcher import saved_launcher
 from megasweep.terminal import warn
 
 _MOST_LISTED = 20
@@ -39,7 +41,7 @@ def choose_run(args: argparse.Namespace, *, after_folder: str | None = None) -> 
     """`after_folder` is the one config group whose overrides may follow a folder."""
     words: list[str] = args.overrides
     if words and not _is_override(words[0]):
-        return _from_folder(SweepFolder(user_path(words[0])), words[1:], args.run, after_folder)
+        return from_folder(SweepFolder(user_path(words[0])), words[1:], args.run, after_folder)
     planned = plan_from(args)
     planned.require_runs()
     run, start = _pick(planned.manifest, args.run)
@@ -59,7 +61,7 @@ def _is_override(word: str) -> bool:
     return ("=" in word or deletes_key) and not SweepFolder(Path(word)).exists()
 
 
-def _from_folder(
+def from_folder(
     folder: SweepFolder, words: list[str], name: str | None, group: str | None
 ) -> Chosen:
     manifest = folder.read()
@@ -85,3 +87,22 @@ def _pick(manifest: Manifest, name: str | None) -> tuple[Run, Job | None]:
         )
     run = runs[find_by_name([(run.id, run.name) for run in runs], name or "")]
     return run, next((job for job in manifest.starts if job.id == run.start), None)
+
+
+def launcher_of_folder(chosen: Chosen, args: argparse.Namespace) -> Launcher:
+    """`launcher=NAME` replaces the folder's launcher, and `launcher.KEY=VALUE` changes it."""
+
+    def composed(overrides: Sequence[str]) -> Launcher:
+        return plan_from(args, ["hardware=cpu", *overrides]).launcher
+
+    paths = [key_of(override) for override in chosen.overrides]
+    if ["launcher"] in paths:
+        return composed(chosen.overrides)
+    saved = saved_launcher(chosen.folder, defaults=composed([]))
+    given = composed([f"launcher={saved.name}", *chosen.overrides])
+    changes = {key: getattr(given, key) for _, key, *_ in paths}
+    changes |= {key: getattr(saved, key) | changes[key] for _, key, *inner in paths if inner}
+    try:
+        return replace(saved, **changes)
+    except ValueError as error:
+        raise UsageError(f"launcher: {error}.") from None

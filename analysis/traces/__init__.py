@@ -1,0 +1,1 @@
+"""From the profiler's traces to where a step's time went."""
