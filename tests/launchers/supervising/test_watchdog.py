@@ -4,6 +4,8 @@ from megasweep.launchers.supervising.watchdog import Watchdog, patience_for
 from megasweep.sweeps.planning.plan import plan
 from tests.helpers import iteration_line
 
+WRITES_A_TRACE = "+megatron.args.profile=true +megatron.args.use_pytorch_profiler=true"
+
 
 def allowance(steps, step_s, *overrides):
     """The seconds of warnings after `steps` that it takes for the run to count as hung."""
@@ -32,6 +34,8 @@ def allowance(steps, step_s, *overrides):
         ([1, 2, 3], 100, "train.eval_interval=3", 1800 + 10000),
         ([5, 10], 5, "train.log_interval=5 train.eval_interval=12", 1800 + 100),
         ([19, 20], 1, "", 1800 + 100),
+        ([1, 11], 10, WRITES_A_TRACE, 1800),
+        ([1, 13], 12, WRITES_A_TRACE, 300),
     ],
 )
 def test_how_long_a_run_may_be_silent(steps, step_s, overrides, seconds):
