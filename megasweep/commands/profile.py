@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from megasweep.api.request import add_source_flags
 from megasweep.commands.shared.arguments import folder_parser
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.store.folder import SweepFolder
@@ -27,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         "settings that the sweep was launched with.",
     )
     add = parser.add_argument
-    add("words", nargs="*", metavar="RUN", help="its name or id (default: the sweep's winner)")
+    add("overrides", nargs="*", metavar="RUN", help="its name or id (default: the sweep's winner)")
     add("--tool", choices=["torch", "nsys"], default="torch", help="the profiler (default: torch)")
     add("--steps", type=_positive, default=3, metavar="N", help="the steps to trace (default: 3)")
     add(
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the ranks to trace (default: one of the first pipeline stage, and one of the last)",
     )
     add("--json", action="store_true", help="print JSON")
-    parser.set_defaults(config_dir=None, config_name="config")
+    add_source_flags(parser)
     return parser
 
 
@@ -96,9 +97,9 @@ def _plan(args: argparse.Namespace) -> tuple["Run", "Plan"]:
     runs = folder.read().runs
     if all(run.program for run in runs):
         runs[0].require_megatron("profile")
-    is_named = any("=" not in word or key_of(word)[0] != "launcher" for word in args.words)
+    is_named = any("=" not in word or key_of(word)[0] != "launcher" for word in args.overrides)
     winner = None if is_named or len(runs) == 1 else _winner(folder)
-    chosen = from_folder(folder, args.words, winner, "launcher")
+    chosen = from_folder(folder, args.overrides, winner, "launcher")
     run, launcher = chosen.run, launcher_of_folder(chosen, args)
     if ["launcher", "wait"] not in map(key_of, chosen.overrides):
         launcher = replace(launcher, wait=True)

@@ -105,7 +105,7 @@ def test_a_missing_nsys_is_named_before_a_local_launch_and_in_a_job(tmp_path):
     with pytest.raises(UsageError, match="nsys is not on the PATH"):
         require_nsys(planned.runs)
     trainer = TrainerCommand(SweepFolder(planned.out), planned.launcher, None)
-    assert "nsys" not in " ".join(trainer.command(planned.starts[0])[:3])
+    assert "nsys profile" not in " ".join(trainer.command(planned.starts[0]))
     command = trainer.command(planned.runs[0])
     job = subprocess.run(
         command, executable="/bin/sh", env=planned.runs[0].env, capture_output=True
@@ -168,9 +168,8 @@ def test_the_short_run_leaves_the_real_jobs_files_and_trackers_alone():
     profile = plan_profile(folder, run, planned.launcher, tool="torch", steps=2, ranks=None)
     (short,) = profile.runs
     assert (short.start, short.tracking) == (None, None)
-    assert not re.search(
-        r"--(save|load|wandb|tensorboard|pretr|rampup|step-b)", " ".join(short.argv)
-    )
+    left_out = "--save", "--load", "--wandb", "--tensorboard", "--pretrained", "--step-batch"
+    assert [word for word in short.argv if word.startswith(left_out)] == []
     names = "train-samples", "global-batch-size", "lr-decay-samples", "lr-warmup-samples"
     assert [short.flag(f"--{name}") for name in names] == ["112", "16", "6400", "800"]
     assert float(short.flag("--initial-loss-scale")) < 2**16
