@@ -216,6 +216,7 @@ launcher:
   startup_min: 30 # nor in under these while it starts, evaluates or saves
   stop_after_failures: 3 # cancel the rest when this many first runs die of one set-up error
   stop_diverged: auto # stop a run whose loss has blown up; auto does, but in runs cut to a few steps
+  prune: auto # stop a run that is clearly behind its rivals; auto does in a search for loss
   container: none # what runs an image: none, apptainer or pyxis
   mounts: [] # PATH or HOST:INSIDE[:ro], besides the sweep folder, the data and the checkout
   python: null # the ranks' interpreter; megasweep's own, or python3 in an image

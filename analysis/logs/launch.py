@@ -126,6 +126,7 @@ class Launch:
     timers: list[Timer] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     done: bool = False  # the log says that training is over
+    pruned: str | None = None  # why its supervisor had it save and end
     workload: dict[str, Any] = field(default_factory=dict)  # the line that opens a program's log
     timing: dict[str, Any] = field(default_factory=dict)  # set if the steps are timed calls
     checks: list[dict[str, Any]] = field(default_factory=list)  # a program's checks of its output

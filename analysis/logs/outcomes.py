@@ -97,6 +97,8 @@ def judge(launch: Launch, exit_code: int | None = None) -> Outcome:
         return Outcome(Status.NAN, cause)
     if problem := next((p for p in launch.problems if p.message.startswith(NO_CHECKPOINT)), None):
         return _because(Status.FAILED, problem)
+    if launch.pruned and not exit_code:
+        return Outcome(Status.PRUNED, launch.pruned)
     if not exit_code and (_reached_the_end(launch) or (exit_code is None and launch.done)):
         return _judge_finished(launch, exit_code)
     if not exit_code and launch.has_returned and not launch.train_iters:

@@ -11,9 +11,13 @@ from megasweep.analysis.logs.log import TOTAL
 from megasweep.analysis.logs.outcomes import Outcome
 from megasweep.analysis.logs.reader import read_log
 from megasweep.analysis.logs.step_lines import HEAD, parse_step
+from megasweep.launchers.supervising import pruning
+from megasweep.sweeps.files import write_atomically, write_json
 from megasweep.sweeps.spec.records import Job, Run
 from megasweep.sweeps.spec.settings import Launcher
 from megasweep.sweeps.store.attempts import Attempt, Status, attempts_in
+
+_PUBLICATIONS = 16  # in a run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,25 +26,37 @@ class Stopping:
 
     if_diverged: bool
     vocabulary: int | None
+    entrant: pruning.Entrant | None = None
+    rungs: tuple[int, ...] = ()  # the steps at which it is pruned if it is behind
 
 
 def stopping_for(job: Job, launcher: Launcher) -> Stopping | None:
     """Only Megatron's loss is known to be a language model's."""
     if job.program or not isinstance(job, Run):
         return None
-    vocabulary = vocabulary_in(Arguments.from_argv(job.argv))
-    return Stopping(if_diverged=bool(launcher.stop_diverged), vocabulary=vocabulary)
+    return Stopping(
+        if_diverged=bool(launcher.stop_diverged),
+        vocabulary=vocabulary_in(Arguments.from_argv(job.argv)),
+        entrant=pruning.Entrant.of(job),
+        rungs=pruning.rungs_of(job) if launcher.prune is True else (),
+    )
 
 
 class LossWatch:
-    """It judges every line in turn, so the outcome does not depend on when it gets to look."""
+    """It judges every line in turn, so the outcome does not depend on when it gets to look.
+
+    At a rung the ranks wait for its answer, which `ranks/pruning.py` reads.
+    """
 
     def __init__(self, stopping: Stopping, attempt: Attempt) -> None:
-        self._stopping, self._attempt = stopping, attempt
+        self._stopping, self._attempt, self._home = stopping, attempt, attempt.folder.parent
         self._blow_up: BlowUp | None = None
-        self._iteration = 0
+        self._iteration = self._published = 0
         self._since_finite = Steps()  # the last line with a finite loss, and those after it
+        self._points: list[tuple[float, float]] = []
         self.lost: Outcome | None = None
+        if stopping.rungs:
+            write_json(attempt.folder / "rungs.json", {"steps": stopping.rungs})
 
     def see(self, output: str) -> None:
         for row in _steps_in(output):
@@ -49,8 +65,37 @@ class LossWatch:
                 self._blow_up = BlowUp(self._stopping.vocabulary, int(row[TOTAL]))
                 for earlier in self._steps_before(iteration):
                     self._blow_up.see(int(earlier["iteration"]), earlier.get("loss", math.nan))
-            if iteration > self._iteration and self._stopping.if_diverged and not self.lost:
-                self._iteration, self.lost = iteration, self._judge(row, self._blow_up)
+                    self._note(earlier)
+            if iteration <= self._iteration or self.lost:
+                continue
+            self._iteration = iteration
+            if self._stopping.if_diverged and (lost := self._judge(row, self._blow_up)):
+                self.lost = lost
+                pruning.withdraw(self._home)
+            else:
+                self._note(row)
+                self._compete(row)
+        # Its head is enough, since the ranks are waiting even if the line was cut short.
+        heads = HEAD.findall(output) if self._stopping.rungs and not self.lost else ()
+        for iteration in {int(step) for step, _ in heads}.intersection(self._stopping.rungs):
+            write_atomically(self._attempt.folder / f"rung-{iteration}", self._behind() or "")
+
+    def _note(self, row: Row) -> None:
+        point = row.get("consumed_samples", math.nan), row.get("loss", math.nan)
+        if math.isfinite(sum(point)):
+            self._points.append(point)
+
+    def _compete(self, row: Row) -> None:
+        """Every run shows its curve, since a later launch into the folder may prune."""
+        due = int(_PUBLICATIONS * row["iteration"] / max(row[TOTAL], 1))
+        if due > self._published and self._stopping.entrant and self._points:
+            self._published = due
+            pruning.publish(self._home, self._stopping.entrant, self._points)
+
+    def _behind(self) -> str | None:
+        if not (self._stopping.entrant and self._points):
+            return None
+        return pruning.how_far_behind(self._home, self._stopping.entrant, self._points)
 
     def _judge(self, row: Row, blow_up: BlowUp) -> Outcome | None:
         if math.isfinite(loss := row.get("loss", math.nan)):
@@ -64,7 +109,7 @@ class LossWatch:
     def _steps_before(self, iteration: int) -> list[Row]:
         """Return the steps of earlier attempts that a resumed one goes on from."""
         rows: list[Row] = []
-        for attempt in reversed(attempts_in(self._attempt.folder.parent)):
+        for attempt in reversed(attempts_in(self._home)):
             if iteration > 1 and attempt != self._attempt and attempt.log.exists():
                 steps = read_log(attempt.log)[-1].steps
                 kept = [steps.row(n) for n, at in enumerate(steps["iteration"]) if at < iteration]

@@ -159,7 +159,7 @@ def _first_cause(logged: Outcome, stop: Outcome | None) -> Outcome:
     """Prefer the log's failure to the stop: a rank that fails often leaves the others hanging."""
     if stop and stop.status == Status.DIVERGED:  # whatever a fast run logged before it was ended
         return stop
-    if stop is None or logged.status == Status.COMPLETED:
+    if stop is None or logged.status in (Status.COMPLETED, Status.PRUNED):
         return logged
     is_result = logged.status in (Status.OOM, Status.NAN, Status.BAD_ARGS)
     return logged if is_result and stop.status != Status.CANCELLED else stop
@@ -173,8 +173,10 @@ def _run(
     loss = LossWatch(task.stopping, attempt) if task.stopping else None
 
     def see(output: str) -> None:
-        for watch in filter(None, (watchdog, loss)):
-            watch.see(output)
+        if watchdog:
+            watchdog.see(output)
+        if loss:
+            loss.see(output)
 
     def reason_to_stop() -> Outcome | None:
         if loss and loss.lost:

@@ -168,6 +168,8 @@ def _announce(plan: Plan, found: Survey, selection: Selection) -> None:
     stops = Counter(found.states[run.id].status for run in selection.stopped)
     if diverged := stops[Status.DIVERGED]:
         say(f"{diverged} diverged, and will run again only with launcher.stop_diverged=false.")
+    if pruned := stops[Status.PRUNED]:
+        say(f"{pruned} pruned; launcher.prune=false continues them from their checkpoints.")
     to_run = sum(isinstance(job, Run) for job in selection.jobs)
     if done := len(plan.runs) - to_run - queued - skipped - confirmed - stops.total():
         rest = f"running the other {to_run}" if to_run else "nothing is left to launch"

@@ -112,3 +112,14 @@ def sum_latent_position_gradients(arguments: list[str]) -> None:
     if "--multi-latent-attention" in arguments:
         for kind in (latent.MLASelfAttention, latent.FusedMLASelfAttention):
             wrap(kind, "_qkv_down_projection", project_and_sum)
+
+
+def resume_dropout_on_cpu() -> None:
+    """A data loader draws a seed as it starts, from the generator that a CPU's dropout shares."""
+    from megatron.training import training
+
+    def keeping_state(build: Function, *args: Any, **kwargs: Any) -> Any:
+        with torch.random.fork_rng(devices=[], enabled=bool(training.get_args().iteration)):
+            return build(*args, **kwargs)
+
+    wrap(training, "build_train_valid_test_data_iterators", keeping_state)

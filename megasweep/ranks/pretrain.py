@@ -43,7 +43,7 @@ def import_megatron(options: argparse.Namespace) -> None:
 def train(options: argparse.Namespace) -> None:
     """Do the work of one rank."""
     import_megatron(options)
-    from . import audit, fingerprint, fixes, probe
+    from . import audit, fingerprint, fixes, probe, pruning
 
     if options.te_python:
         from . import te_cpu
@@ -56,6 +56,7 @@ def train(options: argparse.Namespace) -> None:
     if log.is_rank_0():
         log.record("trainer", **_about_trainer(options))
     arguments = megatron_import.without_missing_kernels(entry.in_attempt(options.megatron_args))
+    arguments = pruning.install(arguments)
     fixes.allow_expert_biases(arguments)
     if has_start := "--pretrained-checkpoint" in arguments:
         from . import shared_start
@@ -67,6 +68,8 @@ def train(options: argparse.Namespace) -> None:
         from . import profiler
 
         profiler.install(options.device)
+    if options.device == "cpu":
+        fixes.resume_dropout_on_cpu()
     if options.probe:
         probe.check(options.device, arguments)
     elif options.tracking:

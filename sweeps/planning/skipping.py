@@ -25,7 +25,8 @@ class Selection:
 
 def final_stops(launcher: Launcher) -> list[Status]:
     """Return the statuses of the stopped runs that this launcher does not launch again."""
-    return [Status.DIVERGED] if launcher.stop_diverged else []
+    is_on = {Status.DIVERGED: launcher.stop_diverged, Status.PRUNED: launcher.prune is True}
+    return [status for status in is_on if is_on[status]]
 
 
 def select(

@@ -284,6 +284,7 @@ class Launcher:
     max_requeues: Count
     stop_after_failures: Positive | None
     stop_diverged: bool | Literal["auto"] = "auto"
+    prune: bool | Literal["auto"] = "auto"
     single_allocation: bool
     wait: bool | None
     dry_run: bool
@@ -296,7 +297,7 @@ class Launcher:
 
     def for_short_runs(self) -> "Launcher":
         """Runs that are cut to a few steps have no warm-up, and are not there for their loss."""
-        return replace(self, stop_diverged=self.stop_diverged is True)
+        return replace(self, stop_diverged=self.stop_diverged is True, prune=False)
 
 
 @strict
@@ -378,6 +379,9 @@ class Settings:
     def __post_init__(self) -> None:
         if self.image and self.launcher.container == "none":
             raise ValueError("image= needs launcher.container=apptainer or pyxis")
+        for name in () if self.workload.is_predicted else ("stop_diverged", "prune"):
+            if getattr(self.launcher, name) is True:
+                raise ValueError(f"launcher.{name}=true is only for workload=megatron")
         if self.train.seed + self.repeats > _SEED_LIMIT:
             raise ValueError("train.seed + repeats should be 2^31 or less")
 

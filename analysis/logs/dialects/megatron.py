@@ -59,6 +59,11 @@ def _observed(log: Log, match: Match) -> None:
     log.launch.observed_at.append(int(match[1]))
 
 
+@rule("megasweep: pruned ", OBJECT)
+def _pruned(log: Log, match: Match) -> None:
+    log.launch.pruned = str((json_object(match) or {}).get("cause", "it was behind its rivals"))
+
+
 @rule("using world size: ", r"\d.*")
 def _world_size(log: Log, match: Match) -> None:
     log.begin(Header.WORLD_SIZE)
