@@ -25,6 +25,15 @@ def significant(value: float | None) -> str:
     return "" if value is None else f"{Decimal(f'{value:.2e}'):,f}"
 
 
+def abbreviated(amount: float, *, trimmed: bool = False) -> str:
+    """Format parameters or tokens as people say them: 125M, 1.30B, or if `trimmed` 1.3B."""
+    rounded = float(f"{amount:.2e}")
+    for unit, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if rounded >= unit:
+            return (f"{rounded / unit:g}" if trimmed else significant(rounded / unit)) + letter
+    return f"{rounded:g}"
+
+
 def size_text(size: float | None) -> str:
     return "" if size is None else f"{size:,}"
 

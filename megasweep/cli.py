@@ -29,6 +29,7 @@ _COMMANDS = {
     "doctor": "Check a cluster or this machine before spending hours on it",
     "selftest": "Show with tiny runs that this machine or a cluster trains correctly",
     "report": "Turn sweep folders or any training logs into one HTML file, or into tables",
+    "study": "Find the best learning rate and batch size, and forecast them for a larger model",
     "check": "Say whether each run trains the same model as its reference",
     "diagnose": "Name the layer and the tensor at which a layout first goes wrong",
     "compare": "Gate a new sweep or log against an old one, or against a baseline",

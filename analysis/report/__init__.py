@@ -23,9 +23,12 @@ from megasweep.analysis.report.speed_figures import (
     prediction_figure,
     scaling_figure,
 )
+from megasweep.analysis.report.study_figures import ladder_views
 from megasweep.analysis.report.svg import shortened
 from megasweep.analysis.report.tensor_map import MOST_ROWS, tensor_maps
 from megasweep.analysis.runs.compared_run import STOPPED_FROM_OUTSIDE
+from megasweep.analysis.study import wording
+from megasweep.analysis.study.ladders import Study
 from megasweep.analysis.summary.decisions import CRASHED
 from megasweep.analysis.summary.findings import Findings
 from megasweep.analysis.summary.remedies import cause_text, remedies_in, status_text
@@ -61,12 +64,13 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
             findings=findings,
             judgement=findings.judgement,
             entries=findings.entries,
-            columns=columns_of(findings.entries),
+            columns=columns_of(findings),
             rows=rows,
             is_large=is_large,
             figures=figures_for(rows),
             sections=list(sections_for(findings, is_large=is_large)),
             peaks=sorted({(r["hardware"] or "", r["peak_tflops"]) for r in rows if r["mfu"]}),
+            **_about_loss(findings.study),
             **_about_speed(findings),
             **about_profiles(findings, path),
             **_about_the_model(findings),
@@ -74,6 +78,17 @@ def write_report(findings: Findings, path: Path, title: str) -> None:
         )
     )
     write_atomically(path, page)
+
+
+def write_study(study: Study, path: Path, title: str) -> None:
+    """Write the report of a table, which has no runs to show."""
+    template = _templates().get_template("study.html.j2")
+    write_atomically(path, template.render(title=title, version=__version__, **_about_loss(study)))
+
+
+def _about_loss(study: Study | None) -> dict[str, Any]:
+    views = list(ladder_views(study)) if study else []
+    return {"study": study, "ladder_views": views, "wording": wording}
 
 
 def _templates() -> jinja2.Environment:
@@ -94,6 +109,8 @@ def _templates() -> jinja2.Environment:
 def _about_speed(findings: Findings) -> dict[str, Any]:
     planned, measures = findings.results.planned, measures_of(findings.runs)
     decided = [d for d in findings.decisions if d.has_rivals]
+    if findings.study:  # it answers for those that speed cannot decide
+        decided = [d for d in decided if not d.differs_only_in_training]
     is_only_one = len(findings.decisions) == 1
     too_large = [d for d in findings.decisions if d.nothing_fits and (d.entries[1:] or is_only_one)]
     explainable = runs_to_explain(findings)

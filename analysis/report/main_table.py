@@ -6,10 +6,19 @@ from typing import NamedTuple
 
 from megasweep.analysis.comparing.axes import choices_of, varying
 from megasweep.analysis.formats import number, plain, signed_percent, significant
+from megasweep.analysis.study.ladders import Study
+from megasweep.analysis.study.points import FINISHED
+from megasweep.analysis.study.run_points import BATCH, LR
 from megasweep.analysis.summary.decisions import Entry
+from megasweep.analysis.summary.findings import Findings
 from megasweep.analysis.summary.remedies import status_text
 
 _ROOM, _MARGINS = 48, 2  # in characters, for the settings of a window of 1,280 pixels
+_SHORT = {
+    "micro_batch_size": "mbs",
+    "global_batch_size": "gbs",
+    "distributed_optimizer": "dist. opt.",
+}
 
 
 class Cell(NamedTuple):
@@ -64,6 +73,11 @@ def _gap(entry: Entry) -> Cell:
     return Cell(text, abs(evidence.gap), aside)
 
 
+def _loss(entry: Entry, study: Study | None) -> Cell:
+    setting = study and study.settings.get(entry.configuration.first.run_id)
+    return _figure(setting.loss, ".4f") if setting and setting.outcome == FINISHED else Cell()
+
+
 def _result(entry: Entry) -> Cell:
     runs, status = entry.configuration.runs, status_text(entry.run)
     alike = sum(status_text(run) == status for run in runs)
@@ -81,7 +95,8 @@ def _rate(entry: Entry) -> Cell:
 def _settings(entries: list[Entry]) -> Iterator[Column]:
     """Yield the settings that vary, as far as there is room. The names say the rest."""
     choices, room = [choices_of(entry.configuration.first) for entry in entries], _ROOM
-    for key in varying(choices):
+    # In a sweep for loss, the steps and the schedule only follow from these two.
+    for key in sorted(varying(choices), key=lambda key: key not in (LR, BATCH)):
         cells = [Cell(plain(own.get(key))) for own in choices]
         width = _MARGINS + max(len(_short(key)) + 1, *(len(cell.text) for cell in cells))
         if width <= min(room, _ROOM // 3):
@@ -91,11 +106,12 @@ def _settings(entries: list[Entry]) -> Iterator[Column]:
 
 def _short(key: str) -> str:
     name = key.rpartition(".")[2]
-    return {"micro_batch_size": "mbs", "distributed_optimizer": "dist. opt."}.get(name, name)
+    return _SHORT.get(name, name)
 
 
-def columns_of(entries: list[Entry]) -> list[Column]:
+def columns_of(findings: Findings) -> list[Column]:
     """Return the columns that follow the name. One that would be empty is left out."""
+    entries, study = findings.entries, findings.study
 
     def column(key: str, title: str, cell: Callable[[Entry], Cell], kind: str = "figure") -> Column:
         return Column(key, title, kind, list(map(cell, entries)))
@@ -108,10 +124,12 @@ def columns_of(entries: list[Entry]) -> list[Column]:
         column("rank", "Rank", _rank),
         column("result", "Result", _result, "status"),
         *_settings(entries),
+        column("loss", "Loss", lambda entry: _loss(entry, study)),
         column("step_ms", f"{'Latency' if all(r.is_call for r in runs) else 'Step'} (ms)", _step),
         column("speedup", "Speed\N{NON-BREAKING HYPHEN}up", _speedup),
         column("rate", f"Tokens/s per {unit}", _rate),
         column("memory_gib", "Peak (GiB)", _memory),
         column("gap", "Loss gap", _gap),
     ]
-    return [one for one in columns if any(cell.text for cell in one.cells)]
+    unwanted = ("group", "rank", "speedup") if findings.is_only_about_loss else ()
+    return [c for c in columns if c.key not in unwanted and any(cell.text for cell in c.cells)]

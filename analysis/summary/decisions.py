@@ -114,13 +114,13 @@ class Decision:
     @cached_property
     def training_differences(self) -> list[str]:
         """The settings, such as the learning rate, whose values speed cannot choose among."""
-        return varying(entry.configuration.training for entry in self.usable)
+        return varying(entry.configuration.training for entry in self.entries)
 
     @cached_property
     def differs_only_in_training(self) -> bool:
         ways = {
             (c.first.layout, c.first.variant, settings_key(c.recipe | c.speed_settings))
-            for c in (entry.configuration for entry in self.usable)
+            for c in (entry.configuration for entry in self.entries)
         }
         return len(ways) == 1 and bool(self.training_differences)
 

@@ -1,7 +1,8 @@
 """All that the comparisons find, for the report and the exported tables."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from megasweep.analysis.comparing.configurations import configurations, grouped
+from megasweep.analysis.comparing.configurations import configurations, grouped, settings_key
 from megasweep.analysis.comparing.groups import Group, compared_runs, groups_of
 from megasweep.analysis.comparing.history import History, LevelChange, histories_of
 from megasweep.analysis.comparing.latency import Chart, charts_of
@@ -27,6 +28,8 @@ from megasweep.analysis.notices import NO_DISTRIBUTED_OPTIMIZER, stand_in_notice
 from megasweep.analysis.runs.compared_run import ComparedRun
 from megasweep.analysis.runs.frames import Results
 from megasweep.analysis.runs.slow_nodes import slow_nodes
+from megasweep.analysis.study.ladders import Study
+from megasweep.analysis.study.reading import study_if_about_loss
 from megasweep.analysis.summary.decisions import Decision, Entry, decision_in
 from megasweep.analysis.traces.profiles import Profile, profiles_of
 from megasweep.analysis.verdicts.check import check_runs
@@ -48,6 +51,7 @@ class Findings:
     baseline: ComparedRun | None
     histories: list[History]
     judgement: Judgement
+    study: Study | None = None  # if the runs vary the training, and not only the layout
 
     @cached_property
     def level_changes(self) -> list[LevelChange]:
@@ -67,7 +71,17 @@ class Findings:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        return [entry for decision in self.decisions for entry in decision.entries]
+        entries = [entry for decision in self.decisions for entry in decision.entries]
+        if self.study and self.is_only_about_loss:
+            places = {run_id: place for place, run_id in enumerate(self.study.settings)}
+            entries.sort(key=lambda e: places.get(e.configuration.first.run_id, len(places)))
+        return entries
+
+    @property
+    def is_only_about_loss(self) -> bool:
+        """Whether the runs vary the training, and no two of them compete in speed."""
+        races = (d for d in self.decisions if d.has_rivals and not d.differs_only_in_training)
+        return self.study is not None and not any(races)
 
     @cached_property
     def runs(self) -> list[ComparedRun]:
@@ -129,12 +143,15 @@ def examine(
     tolerances: Tolerances | None = None,
     judge: Callable[[list[ComparedRun]], Judgement] | None = None,
     reference: str | None = None,
+    study: Callable[[list[ComparedRun]], Study | None] = study_if_about_loss,
 ) -> Findings:
     """`judge` replaces the verdicts of `check`."""
     runs = compared_runs(results)
     ranking = rank(runs, baseline)
     check = partial(check_runs, tolerances=tolerances or Tolerances(), reference=reference)
     judgement = judge(runs) if judge else _judged(runs, ranking.histories, check, reference)
+    if (studied := study(runs)) and not judge:
+        judgement = _without_loners(judgement, studied)
     _set_references(judgement)
     return Findings(
         results=results,
@@ -142,7 +159,23 @@ def examine(
         twins=[twins for group in ranking.groups for twins in twins_in(group)],
         scaling=scaling_series(ranking.groups),
         judgement=judgement,
+        study=studied,
     )
+
+
+def _without_loners(judgement: Judgement, study: Study) -> Judgement:
+    """A run that no other was trained like was never meant to agree with one, so has no verdict."""
+    trainings = Counter(settings_key(check.subject.training) for check in judgement.checks)
+    trainings.update(settings_key(one.training) for one in judgement.references)
+    checks = [
+        check
+        for check in judgement.checks
+        if check.reference
+        or check.subject.first.run_id not in study.settings
+        or check.ruling.evidence.origin
+        or trainings[settings_key(check.subject.training)] > 1
+    ]
+    return replace(judgement, checks=checks, patterns=judgement.patterns * bool(checks))
 
 
 def _judged(

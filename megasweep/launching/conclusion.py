@@ -22,6 +22,7 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
     from megasweep.analysis.report import write_report
     from megasweep.analysis.runs.frames import load
     from megasweep.analysis.summary.findings import examine
+    from megasweep.launching.best_settings import print_study
 
     findings = examine(load(folder.root, progress=True))
     by_id = {run.run_id: run for run in findings.runs}
@@ -42,8 +43,11 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
             say(f"  log: {run.source}")
     for run in (run for run in ours if run.differs_from_plan):
         say(f"\n{run.name} did not run as planned: {run.differs_from_plan}")
-    if sum(not run.was_skipped for run in findings.runs) > 1 or calls:
-        judgement = findings.judgement
+    judgement = findings.judgement
+    if findings.study:
+        print_study(findings.study)
+    has_several = sum(not run.was_skipped for run in findings.runs) > 1
+    if (has_several or calls) and (judgement.checks or not findings.study):
         question = "Right output?" if judgement.is_about_outputs else "Same model?"
         say(f"\n{question} {judgement.tally}; `megasweep check` has the evidence.")
         for text in judgement.patterns:

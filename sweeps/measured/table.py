@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ _MOST_TITLE_LINES = 11
 _SEPARATORS = [",", ";", "\t", "|"]
 _REMEMBERED_CELLS = 4096  # a table repeats a few sizes in every row
 _KNOWN = {"tp", "pp", "layers", "hidden", "world_size", "micro_batch"}
+_HINT = "gpu, world_size, layers, hidden, tp and pp. docs/prediction.md lists the columns"
 _LOCAL_NUMBER = re.compile(r"-?\d+([.,]\d+)+([eE][+-]?\d+)?")
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]+(e[+-]?\d+)?$)", re.IGNORECASE)
 _EMPTY = {"", "nan", "na", "n/a", "#n/a", "null", "-", "?"}
@@ -37,10 +38,13 @@ class Table:
         return [dict(zip(self.titles, row, strict=True)) for row in self.rows]
 
 
-def read_table(path: Path) -> Table:
-    """Read a table without its blank rows and repeated titles, which row numbers do not count."""
+def read_table(path: Path, known: Set[str] = _KNOWN, hint: str = _HINT) -> Table:
+    """Read a table without its blank rows and repeated titles, which row numbers do not count.
+
+    The row of titles is the first with two of the `known` ones, and `hint` names them in an error.
+    """
     text = _text(path)
-    separator, start = _header(path, text)
+    separator, start = _header(path, text, known, hint)
     try:
         lines = csv.reader(io.StringIO(text[start:], newline=None), delimiter=separator)
         header, *body = ([cell.strip() for cell in line] for line in lines if "".join(line).strip())
@@ -82,17 +86,14 @@ def _title(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
 
 
-def _header(path: Path, text: str) -> tuple[str, int]:
+def _header(path: Path, text: str, known: Set[str], hint: str) -> tuple[str, int]:
     """Return the separator and the titles' offset. A caption or Excel's `sep=;` may come first."""
     for line in itertools.islice(re.finditer(r"[^\r\n]*\w[^\r\n]*", text), _MOST_TITLE_LINES):
         # The known titles settle it. CleverCSV's guess is wrong where other titles hold commas.
         for separator in _SEPARATORS:
-            if len(_KNOWN.intersection(map(_title, line[0].split(separator)))) > 1:
+            if len(known & set(map(_title, line[0].split(separator)))) > 1:
                 return separator, line.start()
-    raise UsageError(
-        f"{path} has no row of titles such as gpu, world_size, layers, hidden, tp and pp. "
-        "docs/prediction.md lists the columns."
-    )
+    raise UsageError(f"{path} has no row of titles such as {hint}.")
 
 
 def _has_decimal_commas(rows: Sequence[Sequence[str]], separator: str) -> bool:

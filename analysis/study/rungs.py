@@ -1,0 +1,173 @@
+"""A rung: the runs of one model size and token budget, and the best setting among them."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from megasweep.analysis.comparing.axes import varying
+from megasweep.analysis.comparing.configurations import grouped, settings_key
+from megasweep.analysis.study.optimum import Best, optimum_of
+from megasweep.analysis.study.points import DIVERGED, FINISHED, Point
+
+AXES = {"lr": "learning rate", "batch": "batch size"}
+_BLOWN_UP = 1.5  # times the best loss of its rung
+_NEAR = 1.05  # seeds of settings that are further behind vary more than those that matter
+_SAME_SIZE = 0.005  # spreadsheets show three digits
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """One way to train, with a point for each seed."""
+
+    points: list[Point]
+
+    @property
+    def first(self) -> Point:
+        return self.points[0]
+
+    @property
+    def losses(self) -> list[float]:
+        return [point.loss for point in self.points if point.loss is not None]
+
+    @cached_property
+    def outcome(self) -> str:
+        """One seed that diverges is enough to rule a setting out."""
+        outcomes = [point.outcome for point in self.points]
+        return next((one for one in (DIVERGED, FINISHED) if one in outcomes), outcomes[0])
+
+    @cached_property
+    def loss(self) -> float:
+        return statistics.fmean(self.losses) if self.outcome == FINISHED else math.inf
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How far a seed moves a loss."""
+
+    share: float  # the standard deviation
+    freedom: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rung:
+    params: float
+    tokens: float
+    settings: list[Setting]  # the best first
+
+    @property
+    def finished(self) -> list[Setting]:
+        return [setting for setting in self.settings if setting.outcome == FINISHED]
+
+    @property
+    def best(self) -> Setting | None:
+        return next(iter(self.finished), None)
+
+    def ties(self, noise: Noise | None) -> list[Setting]:
+        """Return the settings that a t-test at 95% cannot tell from the best."""
+        if not (noise and (best := self.best)):
+            return []
+        allowed = float(stdtrit(noise.freedom, 0.975)) * noise.share
+        return [
+            other
+            for other in self.finished[1:]
+            if math.log(other.loss / best.loss)
+            <= allowed * math.sqrt(1 / len(other.losses) + 1 / len(best.losses))
+        ]
+
+    @cached_property
+    def other_keys(self) -> list[str]:
+        """The other settings that were swept. One that follows the batch or the rate was not."""
+        alike = grouped(self.settings, lambda s: (s.first.lr, s.first.batch)).values()
+        keys = [key for own in alike for key in varying(s.first.others for s in own)]
+        if not self.has_grid:  # as in a search, no two share a rate and a batch
+            keys = varying(s.first.others for s in self.settings)
+        return list(filter(None, dict.fromkeys(keys)))
+
+    @property
+    def has_grid(self) -> bool:
+        places = {(s.first.lr, s.first.batch) for s in self.settings}
+        return len(places) < len(self.settings)
+
+    def others_of(self, setting: Setting) -> dict[str, Any]:
+        return {key: setting.first.others.get(key) for key in self.other_keys}
+
+    @cached_property
+    def _fitted(self) -> tuple[dict[str, Best | None], float | None]:
+        if not self.best:
+            return {}, None
+        judged = [s for s in self.settings if s.outcome in (FINISHED, DIVERGED, "pruned")]
+        axes = [axis for axis in AXES if all(getattr(s.first, axis) for s in judged)]
+        if not axes:
+            return {}, self.best.loss
+        # Where more was swept, each rate and batch counts with the best of the rest.
+        places = grouped(judged, lambda s: tuple(getattr(s.first, axis) for axis in axes))
+        losses = np.array([own[0].loss for own in places.values()])
+        found = optimum_of(np.array(list(places), dtype=float), losses)
+        return dict(zip(axes, found.settings, strict=True)), found.loss
+
+    def optimum(self, axis: str) -> Best | None:
+        return self._fitted[0].get(axis)
+
+    @property
+    def lowest_loss(self) -> float | None:
+        """The loss at the fitted optimum, which a coarse grid misses."""
+        return self._fitted[1]
+
+
+def rungs_of(points: Sequence[Point]) -> list[Rung]:
+    """Group the points, from the smallest size and budget up."""
+    return list(map(_rung, by_size_and_budget(points)))
+
+
+def by_size_and_budget(points: Sequence[Point]) -> list[list[Point]]:
+    return [own for sized in _alike(points, "params") for own in _alike(sized, "tokens")]
+
+
+def _alike(points: Sequence[Point], name: str) -> Iterator[list[Point]]:
+    group: list[Point] = []
+    for point in sorted(points, key=lambda point: getattr(point, name)):
+        if group:
+            slack = max(point.token_slack, group[0].token_slack)
+            slack = slack if name == "tokens" else min(slack, _SAME_SIZE)
+            if getattr(point, name) > getattr(group[0], name) * (1 + slack):
+                yield group
+                group = []
+        group.append(point)
+    if group:
+        yield group
+
+
+def _rung(points: list[Point]) -> Rung:
+    limit = _BLOWN_UP * min((point.loss for point in points if point.loss), default=0)
+    points = [
+        replace(point, outcome=DIVERGED) if point.loss and point.loss > limit else point
+        for point in points
+    ]
+    seeds = grouped(points, lambda point: (point.lr, point.batch, settings_key(point.others)))
+    settings = sorted(
+        map(Setting, seeds.values()), key=lambda s: (s.loss, s.first.lr or 0, s.first.batch or 0)
+    )
+    params, tokens = (
+        statistics.median_low(getattr(point, name) for point in points)
+        for name in ("params", "tokens")
+    )
+    return Rung(params, tokens, settings)
+
+
+def seed_noise(rungs: Sequence[Rung]) -> Noise | None:
+    """Pool the spread between seeds, over the settings that are near the best of their rung."""
+    logs = [
+        np.log(setting.losses)
+        for rung in rungs
+        for setting in rung.finished
+        if len(setting.losses) > 1 and setting.loss <= _NEAR * rung.settings[0].loss
+    ]
+    freedom = sum(len(own) - 1 for own in logs)
+    squares = sum(len(own) * float(own.var()) for own in logs)
+    return Noise(math.sqrt(squares / freedom), freedom) if squares else None
