@@ -9,9 +9,11 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def number(value: Any, spec: str = ",.0f") -> str:
-    """Format by one of Python's format specs, or by `ms` for a time."""
+    """Format by one of Python's format specs, by `ms` for a time, or by `3` for three digits."""
     if value is None or value != value:
         return ""
+    if spec == "3":
+        return significant(value)
     return milliseconds(value) if spec == "ms" else format(value, spec)
 
 

@@ -44,6 +44,7 @@ from megasweep.version import __version__
 _MOST_DECISIONS = 3
 _MOST_IN_FULL = 300  # runs; beyond this, what the page says twice would add megabytes
 _MOST_CHARTS = 10
+_MOST_FULL_JOBS = 20
 _MOST_EXPLAINED = 5  # each adds some 15 kB
 _NOT_FAILED = ("completed", "pending", "running", "skipped")
 
@@ -99,7 +100,15 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     numbers = ("count", "number", "percent", "plain", "signed_percent", "significant", "size_text")
-    others = details, rejected_name, shortened, status_text, cause_text, frontier_id
+    others = (
+        formats.large_number,
+        details,
+        rejected_name,
+        shortened,
+        status_text,
+        cause_text,
+        frontier_id,
+    )
     environment.filters.update({name: getattr(formats, name) for name in numbers})
     environment.filters.update({function.__name__: function for function in others})
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
@@ -113,9 +122,12 @@ def _about_speed(findings: Findings) -> dict[str, Any]:
         decided = [d for d in decided if not d.differs_only_in_training]
     is_only_one = len(findings.decisions) == 1
     too_large = [d for d in findings.decisions if d.nothing_fits and (d.entries[1:] or is_only_one)]
+    with_jobs = (entry for entry in findings.fastest_usable if entry.job)
     explainable = runs_to_explain(findings)
     return {
         "decided": decided,
+        "full_jobs": [e for e in with_jobs if e.configuration.typical.has_full_job],
+        "most_full_jobs": _MOST_FULL_JOBS,
         "too_large": too_large[:_MOST_DECISIONS],
         "suggestions": [(d, suggestions_for(d, planned)) for d in decided[:_MOST_DECISIONS]],
         "effects_in": lambda d: list(

@@ -38,7 +38,7 @@ class Column:
 def _figure(value: float | None, spec: str, aside: str = "") -> Cell:
     if value is None:
         return Cell()
-    return Cell(significant(value) if spec == "3" else number(value, spec), value, aside)
+    return Cell(number(value, spec), value, aside)
 
 
 def _rank(entry: Entry) -> Cell:
@@ -92,6 +92,14 @@ def _rate(entry: Entry) -> Cell:
     return _figure(entry.tokens_per_s_per_gpu, ",.0f", f"{mfu:.1%} MFU" if mfu else "")
 
 
+def _days(entry: Entry) -> Cell:
+    if not (entry.job and entry.configuration.typical.has_full_job):
+        return Cell()
+    days, hours, cost = entry.job
+    aside = f"{significant(hours)} GPU-h" if cost is None else f"costs {significant(cost)}"
+    return _figure(days, "3", aside)
+
+
 def _settings(entries: list[Entry]) -> Iterator[Column]:
     """Yield the settings that vary, as far as there is room. The names say the rest."""
     choices, room = [choices_of(entry.configuration.first) for entry in entries], _ROOM
@@ -128,6 +136,7 @@ def columns_of(findings: Findings) -> list[Column]:
         column("step_ms", f"{'Latency' if all(r.is_call for r in runs) else 'Step'} (ms)", _step),
         column("speedup", "Speed\N{NON-BREAKING HYPHEN}up", _speedup),
         column("rate", f"Tokens/s per {unit}", _rate),
+        column("job_days", "Full job (days)", _days),
         column("memory_gib", "Peak (GiB)", _memory),
         column("gap", "Loss gap", _gap),
     ]

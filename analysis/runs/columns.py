@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_type_hints
 
 from megasweep.analysis.logs.launch import Memory, Timer, Validation
+from megasweep.sweeps.spec.budget import LONG_DAYS, has_budget
 from megasweep.sweeps.spec.layout import AXIS_TYPES, MESH_AXES
 
 Mesh = dict[str, int | None]  # by the names in MESH_AXES; a switch such as sp is a bool
@@ -105,6 +106,16 @@ class RunRecord:
     def is_planned(self) -> bool:
         """Whether the run comes from a sweep, which knows all its settings, unlike a log."""
         return "parity" in self.settings or self.work is not None
+
+    @property
+    def has_full_job(self) -> bool:
+        """Whether its days and cost are known, and were asked for or are worth saying."""
+        if self.job_days is None:
+            return False
+        is_a_sample = self.status == "completed" and (self.job_tokens or 0) > 2 * (self.tokens or 0)
+        is_asked = is_a_sample or self.job_cost is not None
+        on_gpus = self.device != "cpu"  # a CPU's days would only crowd a tiny ladder's tables
+        return is_asked or (has_budget(self.settings) and on_gpus) or self.job_days >= LONG_DAYS
 
     @property
     def row(self) -> dict[str, Any]:

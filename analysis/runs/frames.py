@@ -16,7 +16,7 @@ from megasweep.analysis.logs.parallel import read_all
 from megasweep.analysis.notices import stand_in_notices
 from megasweep.analysis.runs.baselines import read_baseline
 from megasweep.analysis.runs.columns import RECORD_COLUMNS, RUN_COLUMNS, STEP_COLUMNS
-from megasweep.analysis.runs.full_job import measure_job
+from megasweep.analysis.runs.full_job import checked_job, measure_job
 from megasweep.analysis.runs.gpus import peak_of
 from megasweep.analysis.runs.log_runs import names_for, runs_in
 from megasweep.analysis.runs.measurements import LoadedRun, measure
@@ -71,12 +71,13 @@ def load(
     hardware: str | None = None,
     peak_tflops: float | None = None,
     progress: bool = False,
-    job_tokens: int | None = None,
+    tokens: float | str | None = None,
     gpu_hour_price: float | None = None,
 ) -> Results:
     """Do what `megasweep.load` does, without ranking the runs."""
     if peak_tflops is not None and not 0 < peak_tflops < math.inf:
         raise UsageError(f"A peak of {peak_tflops} TFLOP/s is not possible. An H100's is 989.")
+    job_tokens = checked_job(tokens, gpu_hour_price)
     sources = Sources(paths)
     runs = list(_runs(sources, progress))
     if not runs:

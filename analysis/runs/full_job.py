@@ -1,17 +1,30 @@
 """A run's parameters and tokens, and what the full job would take at its measured speed."""
 
+import math
 from dataclasses import fields
 
 from pydantic import ValidationError
 
 from megasweep.analysis.runs.measurements import LoadedRun, logged_batch
+from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.sharding.parameters import count_parameters
 from megasweep.sweeps.spec.budget import JobCost
+from megasweep.sweeps.spec.fields import large_count
 from megasweep.sweeps.spec.model import Model, model_in
 from megasweep.sweeps.spec.schedule import RAMP, STEP_SCHEDULE
 
 _MODEL_KEYS = {f"model.{field.name}" for field in fields(Model)}
 _TIED = "untie_embeddings_and_output_weights"
+
+
+def checked_job(tokens: float | str | None, gpu_hour_price: float | None) -> int | None:
+    """Check what the user says about the full job, and return its tokens."""
+    if gpu_hour_price is not None and not 0 <= gpu_hour_price < math.inf:
+        raise UsageError(f"A price of {gpu_hour_price} for a GPU-hour is not possible. Try 2.5.")
+    try:
+        return None if tokens is None else large_count(tokens)
+    except ValueError as error:
+        raise UsageError(f"A job of {tokens} tokens is not valid: {error}.") from None
 
 
 def measure_job(loaded: LoadedRun, tokens: int | None, gpu_hour_price: float | None) -> None:

@@ -10,6 +10,7 @@ from megasweep.analysis.comparing.ranking import Contest, Standing
 from megasweep.analysis.runs.compared_run import ComparedRun
 from megasweep.analysis.runs.gpus import usable_memory_of
 from megasweep.analysis.verdicts.records import Check, Judgement, Verdict
+from megasweep.sweeps.spec.budget import JobCost
 from megasweep.sweeps.spec.records import Run
 
 DID_NOT_FIT, CRASHED, REFERENCE = "did not fit", "crashed", "reference"
@@ -79,6 +80,15 @@ class Entry:
     @property
     def tokens_per_s_per_gpu(self) -> float | None:
         return self.at_its_speed("tokens_per_s_per_gpu")
+
+    @cached_property
+    def job(self) -> JobCost | None:
+        """The full job, at the step time of the whole configuration."""
+        run, whole = self.configuration.typical, self.configuration.step_ms
+        if not (run.job_days and run.gpus and run.step_ms and whole):
+            return None
+        seconds = 86400 * run.job_days * whole.value / run.step_ms.value
+        return JobCost.of(seconds, run.gpus, run.gpu_hour_price)
 
     def at_its_speed(self, rate: str) -> float | None:
         """Return a seed's rate, such as its MFU, at the step time of the whole configuration."""

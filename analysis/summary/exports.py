@@ -96,7 +96,8 @@ def _markdown(findings: Findings, tables: Sequence[str]) -> str:
 
 def _readable(findings: Findings, table: str) -> tuple[list[str], list[list[str]]]:
     if table == "runs":
-        columns = columns_for(rows := run_rows(findings))
+        is_long = any(run.has_full_job for run in findings.runs)
+        columns = columns_for(rows := run_rows(findings), with_full_job=is_long)
         return [c.title for c in columns], [[c.text(row) for c in columns] for row in rows]
     frame = TABLES[table](findings)
     return list(frame.columns), [

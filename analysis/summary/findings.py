@@ -84,6 +84,12 @@ class Findings:
         return self.study is not None and not any(races)
 
     @cached_property
+    def fastest_usable(self) -> list[Entry]:
+        """Each ranking's choice, by group and then by number of GPUs."""
+        choices = (decision.choice for decision in self.decisions if decision.choice)
+        return sorted(choices, key=lambda e: (e.contest.group.number, e.contest.gpus or 0))
+
+    @cached_property
     def runs(self) -> list[ComparedRun]:
         """Every run, by group and number of GPUs, the fastest first."""
         return [

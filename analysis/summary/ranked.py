@@ -18,16 +18,26 @@ def load(
     hardware: str | None = None,
     peak_tflops: float | None = None,
     progress: bool = False,
+    tokens: float | str | None = None,
+    gpu_hour_price: float | None = None,
 ) -> frames.Results:
     """Read sweep folders, training logs, folders that hold either, and baselines.
 
     `hardware` names the GPU of logs that do not. `peak_tflops` replaces the peak that MFU is
-    measured against. `progress` shows a bar, on a terminal.
+    measured against. `progress` shows a bar, on a terminal. `tokens`, such as 1e12 or "20B",
+    and `gpu_hour_price` describe the full job, for `job_days`, `job_gpu_hours` and `job_cost`.
 
     >>> results = megasweep.load("outputs/demo", "logs/")  # doctest: +SKIP
     >>> results.runs[["name", "status", "train.lr", "step_ms_median"]]  # doctest: +SKIP
     """
-    results = frames.load(*paths, hardware=hardware, peak_tflops=peak_tflops, progress=progress)
+    results = frames.load(
+        *paths,
+        hardware=hardware,
+        peak_tflops=peak_tflops,
+        progress=progress,
+        tokens=tokens,
+        gpu_hour_price=gpu_hour_price,
+    )
     rows = rank_rows(rank(compared_runs(results)).contests)
     by_id = {run.run_id: row for run, row in rows.items()}
     ranks = pd.DataFrame([by_id[one] for one in results.runs["run_id"]], dtype=object)

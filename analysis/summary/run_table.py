@@ -48,6 +48,12 @@ _FIGURES = (
     Column("val_loss", "Validation loss", ".5f"),
     Column("largest_loss_gap", "Largest loss gap", ".1e"),
 )
+_FULL_JOB = (
+    Column("job_tokens", "Full job (tokens)", ",d"),
+    Column("job_days", "Days", "3"),
+    Column("job_gpu_hours", "GPU-hours", "3"),
+    Column("job_cost", "Cost", "3"),
+)
 
 
 def _mark(key: str, row: Row) -> str:
@@ -72,7 +78,7 @@ def figures_for(rows: list[Row]) -> list[Column]:
     return figures
 
 
-def columns_for(rows: list[Row]) -> list[Column]:
+def columns_for(rows: list[Row], *, with_full_job: bool = False) -> list[Column]:
     def varies(key: str) -> bool:
         # A recipe's own settings, and a named model's, say nothing new unless they were swept.
         section, dot, _ = key.partition(".")
@@ -97,6 +103,7 @@ def columns_for(rows: list[Row]) -> list[Column]:
         *map(setting, filter(varies, _AXES)),
         *[Column("stand_in_kernels", "Kernels")] * any(row["stand_in_kernels"] for row in rows),
         *figures_for(rows),
+        *(c for c in _FULL_JOB if with_full_job and any(row[c.key] is not None for row in rows)),
         *[Column("last_iteration", "Last step", "d")] * varies("last_iteration"),
         *map(setting, filter(varies, others)),
     ]

@@ -13,6 +13,7 @@ from megasweep.analysis.runs.compared_run import ComparedRun
 from megasweep.analysis.runs.timing import Estimate
 from megasweep.analysis.summary.findings import Findings
 from megasweep.analysis.summary.profile_table import PROFILE_COLUMNS, profile_rows
+from megasweep.sweeps.spec.budget import JobCost
 from megasweep.sweeps.spec.flag_homes import with_former_keys
 from megasweep.sweeps.spec.records import Rejected
 
@@ -98,6 +99,8 @@ def configuration_rows(findings: Findings) -> list[Row]:
             **_standing(entry.standing),
             **_estimate("step_ms", entry.configuration.step_ms),
             "tokens_per_s_per_gpu": entry.tokens_per_s_per_gpu,
+            "job_tokens": entry.configuration.typical.job_tokens,
+            **{f"job_{name}": getattr(entry.job, name, None) for name in JobCost._fields},
             "mfu": entry.at_its_speed("mfu"),
             "peak_memory_mb": entry.configuration.peak_memory_mb,
             "spare_memory_mb": None if entry.spare_gib is None else 1024 * entry.spare_gib,

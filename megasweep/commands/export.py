@@ -7,6 +7,7 @@ from megasweep.commands.shared.arguments import parse_config_arguments
 from megasweep.commands.shared.one_run import choose_run, launcher_of_folder, one_run_parser
 from megasweep.launchers.exporting.script import script_for, write_script
 from megasweep.sweeps.files import user_path
+from megasweep.sweeps.planning.long_jobs import own_minutes, script_warning
 from megasweep.sweeps.planning.skipping import shortfall
 from megasweep.terminal import say, warn
 
@@ -29,6 +30,8 @@ def main(arguments: list[str]) -> int:
     launcher = chosen.plan.launcher if chosen.plan else launcher_of_folder(chosen, args)
     if chosen.run.pred_fits == "no":
         warn(f"megasweep: {chosen.run.name} is {shortfall(chosen.run)}.")
+    if args.format != "torchrun" and (late := script_warning(own_minutes(chosen.run), launcher)):
+        warn(f"megasweep: {late}.")
     if args.output:
         write_script(args.output, chosen.folder, chosen.run, chosen.start, launcher, args.format)
         say(f"Wrote {chosen.run.name} to {args.output}")

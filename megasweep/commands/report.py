@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megasweep.analysis.formats import count
+from megasweep.analysis.formats import count, large_number, significant
 from megasweep.analysis.notices import stand_in_notices
 from megasweep.commands.shared.judging import (
     refuse_to_overwrite,
@@ -17,11 +17,13 @@ from megasweep.commands.shared.judging import (
 from megasweep.sweeps.errors import UsageError, choices, either
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.store.folder import SweepFolder
-from megasweep.terminal import say
+from megasweep.terminal import print_table, say
 
 if TYPE_CHECKING:
     from megasweep.analysis.runs.frames import Results
+    from megasweep.analysis.summary.findings import Findings
 
+_MOST_JOBS = 20
 _PAGES = (".html", ".htm")
 _EXPORTS = (".csv", ".parquet", ".json", ".md")
 
@@ -44,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--reference", metavar="RUN", help="the run that all others are held to, as in check")
     add("--hardware", metavar="NAME", help="the GPU of logs that do not name theirs, such as h100")
     add("--peak-tflops", type=float, metavar="N", help="one GPU's dense bf16 peak, for MFU")
+    add("--tokens", metavar="N", help="the full job's, such as 1T, for its days and GPU-hours")
+    add("--gpu-hour-price", type=float, metavar="PRICE", help="for the full job's cost")
     add("--margin", type=share, metavar="SHARE", help="the gap in loss that verdicts allow")
     return parser
 
@@ -58,7 +62,14 @@ def main(arguments: list[str]) -> int:
     paths = list(map(user_path, args.paths))
     output = _output(args.output, paths)
     _check_table(args.table, output)
-    results = load(*paths, hardware=args.hardware, peak_tflops=args.peak_tflops, progress=True)
+    results = load(
+        *paths,
+        hardware=args.hardware,
+        peak_tflops=args.peak_tflops,
+        progress=True,
+        tokens=args.tokens,
+        gpu_hour_price=args.gpu_hour_price,
+    )
     refuse_to_overwrite("-o", output, results)
     findings = examine(results, args.baseline, tolerances, reference=args.reference)
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -71,6 +82,8 @@ def main(arguments: list[str]) -> int:
 
         export(findings, output, args.table)
     _summarise(results, args.hardware)
+    if args.tokens or args.gpu_hour_price is not None:
+        _say_full_job(findings)
     say(f"Report: {output}")
     return 0
 
@@ -101,3 +114,23 @@ def _summarise(results: "Results", hardware: str | None) -> None:
         say(line)
     if hardware and runs.loc[runs["hardware"] == hardware, "peak_tflops"].isna().any():
         say(f"The peak of {hardware} is not known, so MFU is empty. Give it with --peak-tflops.")
+
+
+def _say_full_job(findings: "Findings") -> None:
+    rows = [
+        [
+            large_number(e.configuration.typical.job_tokens),
+            e.run.gpus,
+            *map(significant, job),
+            e.name,
+        ]
+        for e in findings.fastest_usable
+        if (job := e.job)
+    ]
+    if not rows:
+        say("No run shows its step time, batch, sequence and GPUs, so the full job is unknown.")
+        return
+    say("The full job, at the measured step time of each GPU count's fastest usable run:")
+    print_table([">tokens", ">gpus", ">days", ">GPU-hours", ">cost", "run"], rows[:_MOST_JOBS])
+    if len(rows) > _MOST_JOBS:
+        say(f"And {len(rows) - _MOST_JOBS:,} more.")

@@ -58,9 +58,12 @@ def conclude(folder: SweepFolder, runs: Sequence[Run]) -> int:
 
 
 def _print_trainings(runs: Sequence["ComparedRun"], device: str) -> None:
+    job = {">full job, days": "job_days", ">GPU-hours": "job_gpu_hours", ">cost": "job_cost"}
+    long_ones = [run for run in runs if run.has_full_job]
+    job = {k: v for k, v in job.items() if any(getattr(r, v) is not None for r in long_ones)}
     say("")
     print_table(
-        ["run", "status", ">loss", ">val loss", f">{device}step ms", ">loss gap"],
+        ["run", "status", ">loss", ">val loss", f">{device}step ms", *job, ">loss gap"],
         (
             [
                 run.name,
@@ -68,6 +71,7 @@ def _print_trainings(runs: Sequence["ComparedRun"], device: str) -> None:
                 number(run.final_loss, ".5f"),
                 number(run.val_loss, ".5f"),
                 number(run.step_ms_median, "ms"),
+                *(significant(getattr(run, name)) for name in job.values()),
                 "reference" if run.is_reference else number(run.largest_gap, ".1e"),
             ]
             for run in runs

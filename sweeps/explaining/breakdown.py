@@ -8,6 +8,7 @@ from megasweep.sweeps.explaining.sections import Section, Table
 from megasweep.sweeps.prediction.predicted import not_modelled_note
 from megasweep.sweeps.prediction.predictor import GIB, Predictor
 from megasweep.sweeps.prediction.training import Training
+from megasweep.sweeps.spec.budget import LONG_DAYS
 from megasweep.sweeps.spec.hardware import hardware_defaults
 from megasweep.sweeps.spec.records import Run
 from megasweep.sweeps.spec.settings import Hardware
@@ -28,6 +29,9 @@ class Breakdown:
     pred_fits: str | None
     pred_step_time_s: float | None
     pred_gpu_hours: float | None
+    pred_days: float | None  # these three are of the full job
+    pred_job_gpu_hours: float | None
+    pred_cost: float | None
     usable_memory_gb: float | None
     memory_gb_by_stage: list[dict[str, float]]  # of one rank: each part, and the total
     step_parts_s: dict[str, float] | None
@@ -51,6 +55,9 @@ def breakdown_of(run: Run) -> Breakdown | None:
         pred_fits=run.pred_fits,
         pred_step_time_s=run.pred_step_time_s,
         pred_gpu_hours=run.pred_gpu_hours,
+        pred_days=run.pred_days,
+        pred_job_gpu_hours=run.pred_job_gpu_hours,
+        pred_cost=run.pred_cost,
         usable_memory_gb=run.usable_memory_gb,
         memory_gb_by_stage=[
             {part: getattr(stage, part) / GIB for part in (*stage._fields[1:], "total")}
@@ -107,4 +114,13 @@ def _time(breakdown: Breakdown) -> list[str | Table]:
     return [
         Table(["part", ">ms", ">share"], rows),
         "Communication counts only where computing does not hide it.",
+        *_full_job(breakdown),
     ]
+
+
+def _full_job(breakdown: Breakdown) -> list[str]:
+    days, hours, cost = breakdown.pred_days, breakdown.pred_job_gpu_hours, breakdown.pred_cost
+    if not days or days < LONG_DAYS:
+        return []
+    priced = "" if cost is None else f", and cost {cost:,.0f}"
+    return [f"The full job's steps would take {days:,.2f} days and {hours:,.0f} GPU-hours{priced}."]

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from megasweep.sweeps.errors import only_for_megatron
 from megasweep.sweeps.files import user_path
-from megasweep.sweeps.prediction.predicted import Predictions
+from megasweep.sweeps.prediction.predicted import FITS_ORDER, Predictions
 from megasweep.sweeps.spec.layout import AXES, Layout
 from megasweep.sweeps.spec.schedule import full_tokens
 from megasweep.sweeps.spec.settings import Settings
 from megasweep.sweeps.store.attempts import Status, did_not_fit
 from megasweep.sweeps.store.folder import SweepFolder
 
-_FITS_ORDER = {"yes": 0, None: 0, "borderline": 1, "no": 2}
 _START_UP_S = 120  # every GPU is paid for meanwhile, so a short run gets few
 _EXTRA_COST = 1.1  # more GPUs are worth this many times the least GPU-hours
 
@@ -62,14 +61,14 @@ def _candidates(
     for layout in valid:
         found = predict(layout)
         seconds = None if s.hardware.is_cpu or not found.time else steps * found.time.total
-        yield _Candidate(point, layout, _FITS_ORDER[found.fits], found.peak_gib, seconds)
+        yield _Candidate(point, layout, FITS_ORDER[found.fits], found.peak_gib, seconds)
 
 
 def _best(candidates: list[_Candidate]) -> _Candidate:
     """Ties go to the simplest layout, so the order of the values cannot change the choice."""
     surest = min(one.fits for one in candidates)
     left = sorted((one for one in candidates if one.fits == surest), key=_simplicity)
-    if surest == _FITS_ORDER["no"]:  # the plan then shows how far the nearest is from fitting
+    if surest == FITS_ORDER["no"]:  # the plan then shows how far the nearest is from fitting
         return min(left, key=lambda one: one.peak_gib)
     if left[0].seconds is None:
         return left[0]

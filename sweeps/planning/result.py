@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from megasweep.sweeps.errors import UsageError
+from megasweep.sweeps.planning.long_jobs import long_job_warnings
 from megasweep.sweeps.spec.layout import Layout
 from megasweep.sweeps.spec.naming import varying_keys
 from megasweep.sweeps.spec.records import Job, Labels, Rejected, Run
@@ -80,8 +81,11 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         counts = Counter(warning for run in self.runs for warning in run.warnings)
-        return [f"Warning: {text}" for text in self.config_warnings] + [
-            f"Warning, for {n} of {len(self.runs)} runs: {text}" for text, n in counts.items()
+        launched = [run for run in self.runs if run.pred_fits != "no" or not self.skip_oversized]
+        return [
+            *(f"Warning: {text}" for text in self.config_warnings),
+            *(f"Warning, for {n} of {len(self.runs)} runs: {text}" for text, n in counts.items()),
+            *long_job_warnings(launched, self.launcher),
         ]
 
     def require_runs(self) -> None:

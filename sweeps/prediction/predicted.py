@@ -11,6 +11,7 @@ from megasweep.sweeps.spec.layout import Layout
 from megasweep.sweeps.spec.schedule import full_steps, full_tokens
 from megasweep.sweeps.spec.settings import Hardware, Settings
 
+FITS_ORDER = {"yes": 0, None: 0, "borderline": 1, "no": 2}  # the surest first
 _SPEEDS = ("peak_tflops", "memory_gb_s", "node_link_gb_s", "network_gb_s")
 
 

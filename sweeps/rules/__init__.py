@@ -211,6 +211,7 @@ SETTING_WARNINGS: tuple[SettingRule, ...] = (
     combinations.axes_agree_with_flags,
     training.attention_reads_the_mask,
     training.budget_is_nearly_kept,
+    training.data_covers_budget,
     training.decay_follows_budget,
     training.batch_divides_common_batch,
     training.wsd_decay_is_read,

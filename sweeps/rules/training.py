@@ -104,6 +104,19 @@ def budget_is_nearly_kept(s: Settings) -> str | None:
     )
 
 
+def data_covers_budget(s: Settings) -> str | None:
+    """Megatron goes over the data again without a word, which bends a ladder's losses."""
+    if not (asked := budget_tokens(s)) or any(map(s.megatron.args.get, DATA_FLAGS)):
+        return None
+    if s.data.path is None:
+        is_ladder = s.train.tokens_per_parameter
+        return "a loss on mock data means nothing; give data.path" if is_ladder else None
+    shares = list(map(float, s.train.split.split(",")))
+    if asked > (held := read_blend(s.data.path).tokens * shares[0] / sum(shares)):
+        return f"the budget is more than the data's {held:,.0f} tokens for training, so they repeat"
+    return None
+
+
 def decay_follows_budget(s: Settings) -> str | None:
     args = s.megatron.args
     lengths = {"lr_decay_iters": s.train.train_iters, "lr_decay_samples": args.get("train_samples")}

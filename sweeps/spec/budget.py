@@ -1,5 +1,6 @@
 """The settings that give a job's length in tokens, and what such a job costs."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 # These fields of `Train` are no flags of Megatron's. Each has the flags that it decides.
@@ -11,6 +12,12 @@ BUDGET_FIELDS = {
     "eval_tokens": ("eval_iters",),
     "lr_wsd_decay_fraction": ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
 }
+LONG_DAYS = 1 / 24  # a shorter job's days are shown only on request
+
+
+def has_budget(settings: Container[str]) -> bool:
+    """Whether a run's flat settings give its length in tokens."""
+    return "train.tokens" in settings or "train.tokens_per_parameter" in settings
 
 
 class JobCost(NamedTuple):

@@ -25,6 +25,7 @@ class Blend:
     argv: tuple[str, ...]  # what follows --data-path
     fingerprint: str  # changes when the files do
     largest_token: int  # in an evenly spread sample of a million tokens a file
+    tokens: int
 
 
 @functools.cache
@@ -43,8 +44,9 @@ def read_blend(path: str | tuple[str, ...]) -> Blend:
     pairs = zip(weights, prefixes, strict=True)
     return Blend(
         argv=tuple(word for pair in pairs for word in pair) if weighted else tuple(prefixes),
-        fingerprint=hashlib.sha256("".join(digest for digest, _ in samples).encode()).hexdigest(),
-        largest_token=max(largest for _, largest in samples),
+        fingerprint=hashlib.sha256("".join(digest for digest, *_ in samples).encode()).hexdigest(),
+        largest_token=max(largest for _, largest, _ in samples),
+        tokens=sum(tokens for *_, tokens in samples),
     )
 
 
@@ -76,8 +78,8 @@ def dataset_prefix(name: str) -> str:
     return str(user_path(name)).removesuffix(".bin").removesuffix(".idx")
 
 
-def _sample(prefix: str) -> tuple[str, int]:
-    """Return a digest of the dataset and its largest token, from a sample of bounded size."""
+def _sample(prefix: str) -> tuple[str, int, int]:
+    """Return a digest and the largest token, from a sample of bounded size, and the length."""
     index, tokens = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
     for file in (index, tokens):
         if not file.is_file():
@@ -99,7 +101,7 @@ def _sample(prefix: str) -> tuple[str, int]:
         [values[at : at + _SAMPLE_TOKENS] for at in range(0, len(values), stride)]
     )
     digest = hashlib.sha256(f"{size} {index.stat().st_size}".encode() + sample.tobytes())
-    return digest.hexdigest(), int(sample.max())
+    return digest.hexdigest(), int(sample.max()), len(values)
 
 
 def _read_index(index: Path) -> tuple[np.dtype[np.integer], int]:
