@@ -107,6 +107,7 @@ def _entry(entry: Entry, settings: dict[str, str]) -> dict[str, Any]:
         "group": entry.contest.group.number,
         "step_ms": step_ms and step_ms.value,
         "memory_gib": entry.peak_gib,
+        "job_days": entry.job and entry.job.days,
     }
     return {
         # A tick picks the first, whose seed other configurations are the likeliest to share.

@@ -11,6 +11,7 @@ from megasweep.analysis.notices import NO_DISTRIBUTED_OPTIMIZER, stand_in_notice
 from megasweep.api.request import Folder, Request, Words, requested
 from megasweep.launching.rehearsing import with_real_runs
 from megasweep.launching.validating import validated
+from megasweep.sweeps.planning.long_jobs import full_jobs, totals_of
 from megasweep.sweeps.planning.rehearsal import rehearsal_of
 from megasweep.sweeps.spec.flag_homes import with_former_keys
 from megasweep.sweeps.spec.layout import FLEX_BACKENDS
@@ -110,6 +111,8 @@ class Plan:
                 for run in self.fastest_first
             ],
             "rejected": [vars(point) for point in planned.rejected],
+            "totals": totals_of(planned.launched),
+            "jobs": [job.as_json() for job in full_jobs(planned.runs, planned.points)],
             "filtered": planned.filtered,
             "nearest": planned.nearest,
             "prediction_notes": planned.prediction_notes,

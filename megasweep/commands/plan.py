@@ -7,6 +7,7 @@ from megasweep.analysis.formats import count, significant
 from megasweep.api import planning
 from megasweep.api.request import request_in
 from megasweep.commands.shared.arguments import config_parser, parse_config_arguments
+from megasweep.commands.shared.full_jobs import job_columns, print_fastest, say_totals
 from megasweep.launching.rehearsing import describe_plan
 from megasweep.launching.validating import describe
 from megasweep.sweeps.planning.plan import Plan
@@ -42,7 +43,7 @@ def _print_runs(runs: list[Run], *, with_predictions: bool) -> None:
         ">memory GiB": [significant(run.pred_peak_mem_gb) for run in runs],
         "fits?": [_FITS.get(run.pred_fits or "") for run in runs],
         ">step s": [significant(run.pred_step_time_s) for run in runs],
-        ">GPU-hours": [significant(run.pred_gpu_hours) for run in runs],
+        **job_columns(runs),
     }
     columns: dict[str, Sequence[object]] = {
         "id": [run.id for run in runs],
@@ -63,12 +64,7 @@ def _print_predicted_totals(planned: Plan) -> None:
         say(f"{'; '.join(counts).capitalize()}.")
     if tally["no"] and planned.skip_oversized:
         say(f"`megasweep run` skips what does not fit, unless it is given {SWITCH}.")
-    launched = (r for r in planned.runs if r.pred_fits != "no" or not planned.skip_oversized)
-    if hours := [run.pred_gpu_hours for run in launched if run.pred_gpu_hours]:
-        say(
-            f"The training steps of {count(len(hours), 'run')} are predicted to take "
-            f"{significant(sum(hours))} GPU-hours, without start-up and evaluation."
-        )
+    say_totals(planned)
 
 
 def _print_plan(planned: Plan, real: Plan, fastest_first: list[Run]) -> None:
@@ -94,5 +90,7 @@ def _print_plan(planned: Plan, real: Plan, fastest_first: list[Run]) -> None:
         say("Megatron has not validated these runs; validate=true asks it.")
     for warning in planned.warnings:
         say(warning)
+    if with_predictions:
+        print_fastest(planned)
     left_out = f" filter= left out {planned.filtered:,} more." if planned.filtered else ""
     say(f"{runs} and {rejected}" + f", for hardware={hardware}" * bool(hardware) + f".{left_out}")

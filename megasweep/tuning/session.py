@@ -7,7 +7,8 @@ from megasweep.analysis.summary.findings import examine
 from megasweep.launchers.exporting.script import write_script
 from megasweep.launching.launch import checked, locked
 from megasweep.sweeps.errors import UsageError
-from megasweep.sweeps.store.folder import SweepFolder
+from megasweep.sweeps.spec.schedule import full_tokens
+from megasweep.sweeps.store.folder import Manifest, SweepFolder
 from megasweep.terminal import say
 from megasweep.tuning.policy import Policy
 from megasweep.tuning.screening import Screen
@@ -31,6 +32,7 @@ def tune(space: Space) -> Summary:
         with locked(backend) as lock:
             _announce(space)
             ending = Tuner(space, backend, lock, screen).run()
+            _record_the_job(space, folder)
             files = {"report": _report(folder), "script": _script(space, ending)}
             summary = summary_of(space, ending) | files
     rejected = [
@@ -64,6 +66,17 @@ def _announce(space: Space) -> None:
         say(f"To keep the search small it takes {' '.join(space.cuts)}. KEY=auto undoes each.")
     for warning in dict.fromkeys(text for run in space.sample.runs for text in run.warnings):
         say(f"Warning: {warning}")
+
+
+def _record_the_job(space: Space, folder: SweepFolder) -> None:
+    """Earlier runs may have been timed for another length or price, which changes no id."""
+    if folder.exists():
+        job = {
+            "job_tokens": full_tokens(space.job),
+            "gpu_hour_price": space.job.hardware.gpu_hour_price,
+        }
+        runs = [trial.run.updated(**job) for trial in TrialReader(space).read()]
+        folder.add(Manifest(runs=runs, starts=[], rejected=[]))
 
 
 def _report(folder: SweepFolder) -> str | None:

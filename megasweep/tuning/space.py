@@ -21,6 +21,7 @@ from megasweep.sweeps.planning.grid import layouts
 from megasweep.sweeps.planning.plan import Plan, plan_settings
 from megasweep.sweeps.planning.points import settings_of
 from megasweep.sweeps.planning.short_runs import pinned, shortened
+from megasweep.sweeps.prediction.predicted import Predictions
 from megasweep.sweeps.prediction.predictor import Predictor
 from megasweep.sweeps.prediction.training import Training
 from megasweep.sweeps.spec.layout import (
@@ -132,7 +133,7 @@ def space_of(
     _require_one_job(points, flat, varying)
     found: dict[tuple[Layout, tuple[str, ...]], Option] = {}
     predictors: dict[tuple[str, ...], Predictor] = {}
-    firsts, cuts = [], []
+    firsts, cuts, predictions = [], [], Predictions()
     for settings, own in zip(points, flat, strict=True):
         traits = tuple(f"{key}={_text(own[key])}" for key in varying if key in own)
         most = settings.max_points
@@ -143,6 +144,7 @@ def space_of(
             valid = _valid(settings, most)
         predictors.setdefault(traits, Predictor(Training.of_settings(settings), settings.hardware))
         valid = valid and Balancer(settings, predictors[traits]).balanced(valid)
+        valid = valid and filters.passing_as_predicted(settings, valid, predictions)
         for layout in valid or ():
             found.setdefault((layout, traits), Option(settings, layout, traits))
         if valid is None or len(found) > most:
@@ -270,7 +272,10 @@ def _flat(settings: Settings, environments: EnvironmentReader) -> dict[str, Any]
     options = {
         "model": settings.model.name,
         "hardware": settings.hardware.name,
-        **{key: getattr(settings, key) for key in ("dtype", "impl", "parity", "image")},
+        **{
+            key: getattr(settings, key)
+            for key in ("dtype", "impl", "parity", "image", "job_tokens")
+        },
         "fp8": settings.fp8.label,
         "preset": settings.preset.name,
     }
@@ -298,7 +303,7 @@ def _require_one_job(points: list[Settings], flat: list[dict[str, Any]], keys: l
     varied = {"gpus": [gpus for settings in points for gpus in settings.gpus]} | {
         key: [own.get(key) for own in flat]
         for key in keys
-        if shapes_training(key) or key.startswith(("hardware", "train.", "tune.", "parity"))
+        if shapes_training(key) or key.startswith(("hardware", "train.", "tune.", "parity", "job_"))
     }
     for key, given in varied.items():
         if len(values := list(dict.fromkeys(map(_text, given)))) > 1:
@@ -307,6 +312,8 @@ def _require_one_job(points: list[Settings], flat: list[dict[str, Any]], keys: l
                 f"tune compares ways to run one job, and {key} has several values: {shown}. "
                 "Tune each on its own, or compare them with `megasweep run`."
             )
+    if chosen := next((s.layouts for s in points if s.layouts != "all"), None):
+        raise UsageError(f"tune measures the layouts that layouts={chosen} predicts. Leave it out.")
     if any(settings.repeats > 1 for settings in points):
         raise UsageError("tune repeats only its finalists. Use tune.repeats in place of repeats.")
     if any(settings.rehearse or settings.launcher.dry_run for settings in points):

@@ -8,8 +8,11 @@ from megasweep.analysis.runs.gpus import is_other_gpu
 from megasweep.analysis.verdicts import outputs
 from megasweep.analysis.verdicts.check import check_runs
 from megasweep.analysis.verdicts.records import Verdict
+from megasweep.sweeps.planning.long_jobs import script_warning
 from megasweep.sweeps.prediction.predictor import Predictor, capacity_gib
 from megasweep.sweeps.prediction.training import Training
+from megasweep.sweeps.spec.budget import JobCost
+from megasweep.sweeps.spec.schedule import full_steps, full_tokens, job_steps
 from megasweep.tuning.policy import Stop
 from megasweep.tuning.space import Option, Space
 from megasweep.tuning.trials import Entrant, Trial
@@ -31,6 +34,8 @@ def summary_of(space: Space, ending: Ending) -> Summary:
         "stand_in_kernels": any(trial.run.uses_stand_in_kernels for trial in ending.trials),
         "other_gpu": next((gpu for gpu in gpus if is_other_gpu(hardware.name, gpu)), None),
         "narrowed": space.cuts,
+        "job_tokens": full_tokens(space.job),
+        "script_warning": winner and _script_warning(space, winner),
         "winner": winner and _entrant(space, winner),
         "ties": [_entrant(space, entrant) for entrant in standings.ties],
         "ranking": [_entrant(space, entrant) for entrant in standings.entrants],
@@ -59,8 +64,18 @@ def _entrant(space: Space, entrant: Entrant) -> Summary:
         "stand_in_kernels": run.uses_stand_in_kernels,
         "step_ms": 1000 * entrant.seconds,
         "step_ms_of_runs": [1000 * seconds for seconds in entrant.times],
+        **{f"job_{name}": value for name, value in _full_job(option, entrant)._asdict().items()},
         "run_ids": [trial.run.id for trial in entrant.trials],
     }
+
+
+def _full_job(option: Option, entrant: Entrant) -> JobCost:
+    s = option.settings
+    return JobCost.of(entrant.seconds * job_steps(s), option.layout.gpus, s.hardware.gpu_hour_price)
+
+
+def _script_warning(space: Space, winner: Entrant) -> str | None:
+    return script_warning(winner.seconds * full_steps(space.job) / 60, space.job.launcher)
 
 
 def _trial(space: Space, trial: Trial) -> Summary:

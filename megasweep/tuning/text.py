@@ -2,8 +2,16 @@
 
 import shlex
 
-from megasweep.analysis.formats import count, number, percent, signed_percent
+from megasweep.analysis.formats import (
+    count,
+    large_number,
+    number,
+    percent,
+    signed_percent,
+    significant,
+)
 from megasweep.analysis.notices import STAND_IN_KERNELS
+from megasweep.sweeps.spec.budget import LONG_DAYS
 from megasweep.sweeps.store.attempts import lacked_host_memory
 from megasweep.terminal import print_table, say
 from megasweep.tuning.policy import Stop
@@ -45,18 +53,41 @@ def print_summary(summary: Summary) -> None:
         lines += _parity(summary["parity"])
     files = {"Report": summary["report"], "The winner's script, at full length": summary["script"]}
     say("\n".join(["", *lines, *(f"{what}: {path}" for what, path in files.items() if path)]))
+    if summary["script_warning"]:
+        say(f"Warning: {summary['script_warning']}.")
 
 
 def _print_ranking(summary: Summary) -> None:
     best, tied = summary["winner"], [entrant["name"] for entrant in summary["ties"]]
-    rows = []
+    rows, columns = [], _job_columns(best)
     for entrant in summary["ranking"]:
         name, step_ms = entrant["name"], entrant["step_ms"]
         behind = signed_percent(step_ms / best["step_ms"] - 1) + ", tied" * (name in tied)
         place = "winner" if entrant == best else behind
-        rows.append([name, number(step_ms, ",.1f"), len(entrant["run_ids"]), place])
+        job = [significant(entrant[key]) for key in columns]
+        rows.append([name, number(step_ms, ",.1f"), *job, len(entrant["run_ids"]), place])
     step = ">measured CPU step ms" if summary["device"] == "cpu" else ">measured step ms"
-    print_table(["layout", step, ">runs", ""], rows)
+    print_table(["layout", step, *columns.values(), ">runs", ""], rows)
+
+
+def _job_columns(winner: Summary) -> dict[str, str]:
+    if winner["job_cost"] is None and winner["job_days"] < LONG_DAYS:
+        return {}
+    titles = {"job_days": ">full job, days", "job_gpu_hours": ">GPU-hours", "job_cost": ">cost"}
+    return {key: title for key, title in titles.items() if winner[key] is not None}
+
+
+def _full_job(summary: Summary) -> list[str]:
+    winner, unit = summary["winner"], "process" if summary["device"] == "cpu" else "GPU"
+    if not _job_columns(winner):
+        return []
+    cost = significant(winner["job_cost"])
+    return [
+        f"The full job of {large_number(summary['job_tokens'])} tokens: "
+        f"{significant(winner['job_days'])} days and {significant(winner['job_gpu_hours'])} "
+        f"{unit}-hours{f', costing {cost},' * bool(cost)} at the measured step time, without "
+        "start-up, evaluation and saving."
+    ]
 
 
 def _winner(summary: Summary) -> list[str]:
@@ -73,6 +104,7 @@ def _winner(summary: Summary) -> list[str]:
         *on_cpu * (summary["device"] == "cpu"),
         f"Ties: {ties}. {basis}",
         _memory(summary["memory"]),
+        *_full_job(summary),
     ]
 
 

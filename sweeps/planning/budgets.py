@@ -42,7 +42,7 @@ def without_rivals(config: Tree, overridden: Container[str]) -> Tree:
 
     if len(lengths := [name for name in _LENGTHS if name in given]) > 1:
         if len(untyped := [name for name in lengths if not is_typed(name)]) != 1:
-            raise _clash(*lengths, "train.")
+            raise _clash("tokens", "tokens_per_parameter", "train.")
         train[untyped[0]] = None
         given.remove(untyped[0])
     for name in given:
@@ -128,7 +128,7 @@ def _samples_of_a_ramp(s: Settings, samples: int) -> int:
 
 
 def _with_evaluations(s: Settings) -> Settings:
-    train, changes = s.train, {}
+    train, changes = s.train, dict[str, Any]()
     if train.evals:
         if train.evals > train.train_iters:
             raise UsageError(

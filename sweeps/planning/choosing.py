@@ -8,7 +8,7 @@ from megasweep.sweeps.errors import only_for_megatron
 from megasweep.sweeps.files import user_path
 from megasweep.sweeps.prediction.predicted import FITS_ORDER, Predictions
 from megasweep.sweeps.spec.layout import AXES, Layout
-from megasweep.sweeps.spec.schedule import full_tokens
+from megasweep.sweeps.spec.schedule import job_steps
 from megasweep.sweeps.spec.settings import Settings
 from megasweep.sweeps.store.attempts import Status, did_not_fit
 from megasweep.sweeps.store.folder import SweepFolder
@@ -56,7 +56,7 @@ def _candidates(
 ) -> Iterator[_Candidate]:
     if not s.workload.is_predicted:
         raise only_for_megatron(f"layouts={s.layouts}", s.workload.name)
-    steps = full_tokens(s) / (s.train.global_batch_size * s.model.seq_length)
+    steps = job_steps(s)
     predict = predictions.remembered(s)
     for layout in valid:
         found = predict(layout)

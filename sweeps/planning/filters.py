@@ -44,7 +44,7 @@ _LANGUAGE = Language(
 
 def passes(s: Settings, at: Layout) -> bool:
     """A filter that reads predictions passes everything here, since only valid layouts have any."""
-    if s.filter is None or _reads_predictions(s.filter):
+    if s.filter is None or is_predictive(s):
         return True
     wanted = _compiled(s.filter)
     return wanted.holds({name: _VALUES[name](s, at) for name in wanted.names})
@@ -54,7 +54,7 @@ def passing_as_predicted(
     s: Settings, valid: list[Layout], predictions: Predictions
 ) -> list[Layout]:
     """Apply a filter that reads predictions to valid layouts, whose stages are written out."""
-    if s.filter is None or not _reads_predictions(s.filter):
+    if s.filter is None or not is_predictive(s):
         return valid
     if not s.workload.is_predicted:
         raise only_for_megatron("A filter on predictions", s.workload.name)
@@ -74,9 +74,8 @@ def passing_as_predicted(
     return list(filter(holds, valid))
 
 
-@functools.cache
-def _reads_predictions(text: str) -> bool:
-    return any(name in _PREDICTED for name in _compiled(text).names)
+def is_predictive(s: Settings) -> bool:
+    return s.filter is not None and not set(_compiled(s.filter).names).isdisjoint(_PREDICTED)
 
 
 @functools.cache  # by the text alone, which is quicker to look up for every layout

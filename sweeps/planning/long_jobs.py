@@ -1,7 +1,7 @@
 """What a plan says about long jobs: the fastest layout for each GPU count, and time limits."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megasweep.sweeps.prediction.predicted import FITS_ORDER
 from megasweep.sweeps.spec.budget import LONG_DAYS, has_budget
@@ -9,7 +9,6 @@ from megasweep.sweeps.spec.layout import Layout
 from megasweep.sweeps.spec.records import Run
 from megasweep.sweeps.spec.schedule import full_tokens
 from megasweep.sweeps.spec.settings import Launcher, Settings
-
 
 Points = Mapping[str, tuple[Settings, Layout]]  # by run id
 
@@ -21,6 +20,9 @@ class FullJob(NamedTuple):
     seq_length: int
     tokens: int
     fastest: list[Run]  # for each GPU count, the fewest first
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"fastest": [r.id for r in self.fastest if r.pred_fits != "no"]}
 
 
 def has_full_job(run: Run) -> bool:
@@ -44,6 +46,17 @@ def full_jobs(runs: Sequence[Run], points: Points) -> list[FullJob]:
         if not job.fastest or job.fastest[-1].gpus < run.gpus:
             job.fastest.append(run)
     return list(jobs.values())
+
+
+def totals_of(runs: Sequence[Run]) -> dict[str, Any]:
+    """Add up the runs' own steps. A total is None if any of its parts is unknown."""
+    timed = [(run.pred_gpu_hours, run.gpu_hour_price) for run in runs if run.pred_gpu_hours]
+    costs = [hours * price for hours, price in timed if price is not None]
+    return {
+        "runs": len(timed),
+        "pred_gpu_hours": sum(hours for hours, _ in timed) if timed else None,
+        "pred_cost": sum(costs) if timed and len(costs) == len(timed) else None,
+    }
 
 
 def own_minutes(run: Run) -> float:

@@ -106,6 +106,7 @@ def plan_settings(
         hardware=list(dict.fromkeys(point.settings.hardware for point in expanded if point.valid)),
         launcher=first.launcher,
         prediction_notes=made.predictions.notes,
+        config_warnings=_lost_to_the_filter(expanded) if made.runs else (),
         skip_oversized=first.skip_oversized,
         validate=first.validate,
         points=made.points,
@@ -177,12 +178,23 @@ def _with_chosen_layouts(
     def unanswered(point: _Expanded) -> list[Judged]:
         """A rejected layout matters only if no other was chosen in its place."""
         kind, own = point.settings.layouts, counts[training_key(point.settings)]
-        if kind == "one" and own:
+        if (kind == "one" and own) or (kind != "all" and point.filtered):
             return []
         return [one for one in point.rejected if kind == "all" or one[0].gpus not in own]
 
     pairs = zip(expanded, kept, strict=True)
     return [point._replace(valid=valid, rejected=unanswered(point)) for point, valid in pairs]
+
+
+def _lost_to_the_filter(expanded: list[_Expanded]) -> list[str]:
+    """Name the models of which a limit such as `pred_days <= 1` leaves some training no run."""
+    limited = [
+        p for p in expanded if p.settings.layouts == "one" and filters.is_predictive(p.settings)
+    ]
+    kept = {training_key(point.settings) for point in limited if point.valid}
+    lost = (p.settings for p in limited if p.filtered and training_key(p.settings) not in kept)
+    names = ", ".join(dict.fromkeys(settings.model.name for settings in lost))
+    return [f"filter= leaves some points of {names} without any layout"] * bool(names)
 
 
 class _Made(NamedTuple):

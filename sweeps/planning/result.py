@@ -79,13 +79,17 @@ class Plan:
         )
 
     @property
+    def launched(self) -> list[Run]:
+        """The runs that are not skipped as too large."""
+        return [run for run in self.runs if run.pred_fits != "no" or not self.skip_oversized]
+
+    @property
     def warnings(self) -> list[str]:
         counts = Counter(warning for run in self.runs for warning in run.warnings)
-        launched = [run for run in self.runs if run.pred_fits != "no" or not self.skip_oversized]
         return [
             *(f"Warning: {text}" for text in self.config_warnings),
             *(f"Warning, for {n} of {len(self.runs)} runs: {text}" for text, n in counts.items()),
-            *long_job_warnings(launched, self.launcher),
+            *long_job_warnings(self.launched, self.launcher),
         ]
 
     def require_runs(self) -> None:

@@ -8,7 +8,7 @@ from megasweep.sweeps.prediction.predictor import Prediction, Predictor, Predict
 from megasweep.sweeps.prediction.training import Training
 from megasweep.sweeps.spec.budget import JobCost
 from megasweep.sweeps.spec.layout import Layout
-from megasweep.sweeps.spec.schedule import full_steps, full_tokens
+from megasweep.sweeps.spec.schedule import full_steps, job_steps
 from megasweep.sweeps.spec.settings import Hardware, Settings
 
 FITS_ORDER = {"yes": 0, None: 0, "borderline": 1, "no": 2}  # the surest first
@@ -33,11 +33,8 @@ class Predictions:
     def of(self, settings: Settings) -> Callable[[Layout], dict[str, Any]]:
         """Return a function from a valid layout of this point to its run's predicted fields."""
         predictor = self.predictor(settings)
-        steps = full_steps(settings)
-        job_steps = (
-            full_tokens(settings) / settings.train.global_batch_size / settings.model.seq_length
-        )
-        return lambda layout: _fields(predictor, layout, steps, job_steps)
+        steps, of_the_job = full_steps(settings), job_steps(settings)
+        return lambda layout: _fields(predictor, layout, steps, of_the_job)
 
     @property
     def notes(self) -> list[str]:
@@ -48,7 +45,9 @@ class Predictions:
         return list(dict.fromkeys(notes))
 
 
-def _fields(predictor: Predictor, layout: Layout, steps: float, job_steps: float) -> dict[str, Any]:
+def _fields(
+    predictor: Predictor, layout: Layout, steps: float, of_the_job: float
+) -> dict[str, Any]:
     prediction = predictor.predict(layout)
     low, high = prediction.peak_interval_gib
     fields = {
@@ -62,7 +61,7 @@ def _fields(predictor: Predictor, layout: Layout, steps: float, job_steps: float
     if prediction.time is None or predictor.gpu.is_cpu:
         return fields
     seconds, (low, high) = prediction.time.total, prediction.time_interval_s or (0, 0)
-    job = JobCost.of(seconds * job_steps, layout.gpus, predictor.gpu.gpu_hour_price)
+    job = JobCost.of(seconds * of_the_job, layout.gpus, predictor.gpu.gpu_hour_price)
     return fields | {
         "pred_step_time_s": seconds,
         "pred_step_time_s_low": low,

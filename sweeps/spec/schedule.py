@@ -158,6 +158,10 @@ def full_tokens(s: Settings) -> int:
     return s.job_tokens or round(full_steps(s) * s.train.global_batch_size) * s.model.seq_length
 
 
+def job_steps(s: Settings) -> float:
+    return full_tokens(s) / (s.train.global_batch_size * s.model.seq_length)
+
+
 def schedule_flags(s: Settings) -> dict[str, Any]:
     """Megatron refuses `train_iters` and `global_batch_size` beside the flags that decide them."""
     flags: dict[str, Any] = dict.fromkeys(BUDGET_FIELDS)  # they have become other flags by now

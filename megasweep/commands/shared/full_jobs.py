@@ -1,10 +1,9 @@
 """The days and the cost of the full job, as `plan` prints them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from megasweep.analysis.formats import count, large_number, significant
-from megasweep.sweeps.planning.long_jobs import FullJob, full_jobs, has_full_job
+from megasweep.sweeps.planning.long_jobs import FullJob, full_jobs, has_full_job, totals_of
 from megasweep.sweeps.planning.plan import Plan
 from megasweep.sweeps.spec.records import Run
 from megasweep.terminal import print_table, say
@@ -23,22 +22,10 @@ def job_columns(runs: Sequence[Run]) -> dict[str, Sequence[object]]:
     }
 
 
-def launched_totals(planned: Plan) -> dict[str, Any]:
-    """Add up the runs' own steps. A total is None if any of its parts is unknown."""
-    runs = [r for r in planned.runs if r.pred_fits != "no" or not planned.skip_oversized]
-    timed = [(run.pred_gpu_hours, run.gpu_hour_price) for run in runs if run.pred_gpu_hours]
-    costs = [hours * price for hours, price in timed if price is not None]
-    return {
-        "runs": len(timed),
-        "pred_gpu_hours": sum(hours for hours, _ in timed) if timed else None,
-        "pred_cost": sum(costs) if timed and len(costs) == len(timed) else None,
-    }
-
-
 def say_totals(planned: Plan) -> None:
     if any(run.job_tokens and run.pred_days for run in planned.runs):
         say("Its days, GPU-hours and cost are for job_tokens, and not for these short runs.")
-    if (totals := launched_totals(planned))["runs"]:
+    if (totals := totals_of(planned.launched))["runs"]:
         cost = significant(totals["pred_cost"])
         say(
             f"The training steps of {count(totals['runs'], 'run')} are predicted to take "
@@ -46,13 +33,6 @@ def say_totals(planned: Plan) -> None:
             + f" and to cost {cost}" * bool(cost)
             + ", without start-up and evaluation."
         )
-
-
-def jobs_as_json(planned: Plan) -> list[dict[str, Any]]:
-    return [
-        job._asdict() | {"fastest": [run.id for run in job.fastest if run.pred_fits != "no"]}
-        for job in full_jobs(planned.runs, planned.points)
-    ]
 
 
 def print_fastest(planned: Plan) -> None:
