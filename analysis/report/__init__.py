@@ -101,7 +101,7 @@ def _templates() -> jinja2.Environment:
     )
     numbers = ("count", "number", "percent", "plain", "signed_percent", "significant", "size_text")
     others = (
-        formats.large_number,
+        formats.abbreviated,
         details,
         rejected_name,
         shortened,

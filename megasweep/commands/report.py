@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megasweep.analysis.formats import count, large_number, significant
+from megasweep.analysis.formats import abbreviated, count, significant
 from megasweep.analysis.notices import stand_in_notices
 from megasweep.commands.shared.judging import (
     refuse_to_overwrite,
@@ -119,7 +119,7 @@ def _summarise(results: "Results", hardware: str | None) -> None:
 def _say_full_job(findings: "Findings") -> None:
     rows = [
         [
-            large_number(e.configuration.typical.job_tokens),
+            abbreviated(e.configuration.typical.job_tokens or 0, trimmed=True),
             e.run.gpus,
             *map(significant, job),
             e.name,

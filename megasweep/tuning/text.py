@@ -3,8 +3,8 @@
 import shlex
 
 from megasweep.analysis.formats import (
+    abbreviated,
     count,
-    large_number,
     number,
     percent,
     signed_percent,
@@ -83,7 +83,7 @@ def _full_job(summary: Summary) -> list[str]:
         return []
     cost = significant(winner["job_cost"])
     return [
-        f"The full job of {large_number(summary['job_tokens'])} tokens: "
+        f"The full job of {abbreviated(summary['job_tokens'], trimmed=True)} tokens: "
         f"{significant(winner['job_days'])} days and {significant(winner['job_gpu_hours'])} "
         f"{unit}-hours{f', costing {cost},' * bool(cost)} at the measured step time, without "
         "start-up, evaluation and saving."

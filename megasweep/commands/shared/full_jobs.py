@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from megasweep.analysis.formats import count, large_number, significant
+from megasweep.analysis.formats import abbreviated, count, significant
 from megasweep.sweeps.planning.long_jobs import FullJob, full_jobs, has_full_job, totals_of
 from megasweep.sweeps.planning.plan import Plan
 from megasweep.sweeps.spec.records import Run
@@ -42,8 +42,9 @@ def print_fastest(planned: Plan) -> None:
         return
     for job in jobs[:_MOST_JOBS]:
         say(
-            f"\n{large_number(job.tokens)} tokens of {job.model} on {job.hardware}, in steps of "
-            f"{job.global_batch_size:,} x {job.seq_length:,}, with the fastest layout that fits:"
+            f"\n{abbreviated(job.tokens, trimmed=True)} tokens of {job.model} on {job.hardware}, "
+            f"in steps of {job.global_batch_size:,} x {job.seq_length:,}, as predicted for the "
+            "fastest layout that fits:"
         )
         _print_job(job, planned)
     if len(jobs) > _MOST_JOBS:
