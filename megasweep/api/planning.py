@@ -1,7 +1,6 @@
 """`megasweep.plan`, and the plan as JSON and as DataFrames."""
 
 import dataclasses
-import math
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ from megasweep.analysis.notices import NO_DISTRIBUTED_OPTIMIZER, stand_in_notice
 from megasweep.api.request import Folder, Request, Words, requested
 from megasweep.launching.rehearsing import with_real_runs
 from megasweep.launching.validating import validated
-from megasweep.sweeps.planning.long_jobs import full_jobs, totals_of
+from megasweep.sweeps.planning.long_jobs import fastest_first, full_jobs, totals_of
 from megasweep.sweeps.planning.rehearsal import rehearsal_of
 from megasweep.sweeps.spec.flag_homes import with_former_keys
 from megasweep.sweeps.spec.layout import FLEX_BACKENDS
@@ -59,9 +58,7 @@ class Plan:
         self.real = validated(request.plan())
         self.rehearsal = rehearsal_of(self.real)
         self.listed = self.rehearsal.plan if self.rehearsal else self.real
-        self.fastest_first = sorted(
-            self.listed.runs, key=lambda r: (r.pred_fits == "no", r.pred_step_time_s or math.inf)
-        )
+        self.fastest_first = fastest_first(self.listed.runs, self.listed.points)
 
     @property
     def out(self) -> Path:

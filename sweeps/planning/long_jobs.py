@@ -1,5 +1,6 @@
 """What a plan says about long jobs: the fastest layout for each GPU count, and time limits."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,17 @@ def has_full_job(run: Run) -> bool:
         return False
     is_asked = run.job_tokens or has_budget(run.settings)
     return bool(is_asked or run.pred_cost is not None or run.pred_days >= LONG_DAYS)
+
+
+def fastest_first(runs: Sequence[Run], points: Points) -> list[Run]:
+    """Order runs with a budget by their days. A ladder has no rivals, and keeps its order."""
+    is_ladder = all(s.layouts == "one" for s, _ in points.values())
+    by_days = all(run.job_tokens or has_budget(run.settings) for run in runs)
+
+    def time(run: Run) -> float:
+        return 0 if is_ladder else (run.pred_days if by_days else run.pred_step_time_s) or math.inf
+
+    return sorted(runs, key=lambda run: (run.pred_fits == "no", time(run)))
 
 
 def full_jobs(runs: Sequence[Run], points: Points) -> list[FullJob]:

@@ -22,6 +22,7 @@ from megasweep.sweeps.files import user_path
 from megasweep.sweeps.megatron.profiler_flags import refuse_shared_snapshots, with_own_snapshot
 from megasweep.sweeps.planning import filters
 from megasweep.sweeps.planning.balancing import Balancer
+from megasweep.sweeps.planning.budgets import unequal_batches
 from megasweep.sweeps.planning.choosing import chosen_layouts, training_key
 from megasweep.sweeps.planning.earlier_defaults import (
     NOTICE,
@@ -92,6 +93,7 @@ def plan_settings(
     folder = SweepFolder(user_path(first.out or _default_out(first, made.runs)))
     _refuse_shared_saves(made.runs.values())
     refuse_shared_snapshots(made.runs.values())
+    lost = _lost_to_the_filter(expanded) if made.runs else []
     return Plan(
         out=folder.root,
         runs=named([_with_paths(with_own_snapshot(run), folder) for run in made.runs.values()]),
@@ -106,7 +108,10 @@ def plan_settings(
         hardware=list(dict.fromkeys(point.settings.hardware for point in expanded if point.valid)),
         launcher=first.launcher,
         prediction_notes=made.predictions.notes,
-        config_warnings=_lost_to_the_filter(expanded) if made.runs else (),
+        config_warnings=[
+            *lost,
+            *unequal_batches(point.settings for point in expanded if point.valid),
+        ],
         skip_oversized=first.skip_oversized,
         validate=first.validate,
         points=made.points,
@@ -229,9 +234,16 @@ def _make_runs(
             make_run = make_run or functools.partial(program_run, repeat, environment)
             for layout, prediction in zip(point.valid, predicted, strict=True):
                 run = with_trackers(make_run(layout, prediction), repeat)
-                made.runs.setdefault(run.id, run)
+                _refuse_two_jobs(made.runs.setdefault(run.id, run), run)
                 made.points.setdefault(run.id, (repeat, layout))
     return made
+
+
+def _refuse_two_jobs(kept: Run, run: Run) -> None:
+    """Neither setting enters an id, so a sweep over one would keep only its first value."""
+    if kept.job_tokens != run.job_tokens or kept.gpu_hour_price != run.gpu_hour_price:
+        key = "job_tokens" if kept.job_tokens != run.job_tokens else "hardware.gpu_hour_price"
+        raise UsageError(f"{key} changes no run, so it cannot be swept. Give it one value.")
 
 
 def _default_out(first: Settings, run_ids: Iterable[str]) -> Path:

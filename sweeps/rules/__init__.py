@@ -214,6 +214,8 @@ SETTING_WARNINGS: tuple[SettingRule, ...] = (
     training.data_covers_budget,
     training.decay_follows_budget,
     training.batch_divides_common_batch,
+    training.evaluations_are_as_asked,
+    training.long_job_has_its_batch,
     training.wsd_decay_is_read,
     layers.settings_have_their_layers,
     layers.mamba_may_be_whole,

@@ -4,14 +4,18 @@ from megasweep.sweeps.megatron.command_line import DATA_FLAGS
 from megasweep.sweeps.sharding.parameters import count_parameters
 from megasweep.sweeps.spec.datasets import read_blend
 from megasweep.sweeps.spec.schedule import (
+    DEFAULT_BATCH,
     LR_PHASES,
     RAMP,
     STEP_SCHEDULE,
     full_steps,
     is_stepped,
+    job_steps,
     steps_and_samples,
 )
 from megasweep.sweeps.spec.settings import Settings
+
+_MANY_STEPS = 100_000
 
 
 def heads_divide_hidden(s: Settings) -> str | None:
@@ -83,7 +87,10 @@ def warmup_has_one_length(s: Settings) -> str | None:
     args = s.megatron.args
     given = "iters" if s.train.lr_warmup_iters else args.get("lr_warmup_samples") and "samples"
     if given and args.get("lr_warmup_fraction") is not None:
-        return f"Megatron cannot combine lr_warmup_{given} with megatron.args.lr_warmup_fraction"
+        return (
+            f"Megatron cannot combine lr_warmup_{given} with megatron.args.lr_warmup_fraction; "
+            "megatron.args.lr_warmup_fraction=null takes that away"
+        )
     return None
 
 
@@ -135,8 +142,31 @@ def batch_divides_common_batch(s: Settings) -> str | None:
         return "train.common_batch_size does nothing without a budget in tokens"
     if common and common % batch:
         return (
-            f"global_batch_size={batch} does not divide train.common_batch_size={common}, so its "
-            "tokens may differ from the other batch sizes' by up to half a step"
+            f"global_batch_size={batch} does not divide train.common_batch_size={common}, so it "
+            "may end at other tokens than the other batch sizes, and be validated on other samples"
+        )
+    return None
+
+
+def evaluations_are_as_asked(s: Settings) -> str | None:
+    train = s.train
+    if train.evals and not train.eval_iters:
+        return "train.evals does nothing with train.eval_iters=0"
+    if train.evals and (made := train.train_iters // (train.eval_interval or 1)) != train.evals:
+        return (
+            f"{train.train_iters} steps do not divide into train.evals={train.evals}, "
+            f"so there are {made} evaluations"
+        )
+    return None
+
+
+def long_job_has_its_batch(s: Settings) -> str | None:
+    """The default batch suits a test. A real job's days would come out far too high with it."""
+    is_default = s.train.global_batch_size == DEFAULT_BATCH
+    if is_default and (budget_tokens(s) or s.job_tokens) and job_steps(s) > _MANY_STEPS:
+        return (
+            f"the job takes over {_MANY_STEPS:,} steps of train.global_batch_size={DEFAULT_BATCH}, "
+            "the default; give its real batch, on which its layout and its days depend"
         )
     return None
 

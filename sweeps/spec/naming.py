@@ -8,7 +8,8 @@ from pathlib import PurePath
 from typing import Any
 
 from megasweep.sweeps.errors import UsageError, choices
-from megasweep.sweeps.spec.budget import BUDGET_FIELDS
+from megasweep.sweeps.spec.budget import BUDGET_FIELDS, has_budget
+from megasweep.sweeps.spec.fields import SUFFIXES
 from megasweep.sweeps.spec.flag_effects import ARGS
 from megasweep.sweeps.spec.layout import AXES, AXIS_TYPES, MESH_AXES, OPTIONAL_SIZES, config_key
 from megasweep.sweeps.spec.model import VARIANT_FIELDS, Model
@@ -22,6 +23,7 @@ _FOLLOWERS = {
     f"train.{name}": {prefix + flag for flag in flags for prefix in ("train.", ARGS)}
     for name, flags in BUDGET_FIELDS.items()
 }
+_MICRO_BATCH = "train.micro_batch_size"
 _SWITCHED_OFF = {f"model.{name}": getattr(Model, name) for name in VARIANT_FIELDS}
 
 
@@ -74,6 +76,10 @@ def named(runs: Sequence[Run], taken: Iterable[Run] = ()) -> list[Run]:
     for stem, run in zip(stems, (*taken, *runs), strict=True):
         by_stem.setdefault(stem, []).append(run)
     suffix_keys = {stem: _distinguishing_keys(own) for stem, own in by_stem.items() if len(own) > 1}
+    swept = _swept_trainings([*taken, *runs])
+    for stem, own in by_stem.items():
+        if keys := swept.get(own[0].model):
+            suffix_keys[stem] = _with_training(own, [*keys, *suffix_keys.get(stem, ())])
     names = [
         _name(stem, run, suffix_keys[stem]) if stem in suffix_keys else stem
         for stem, run in zip(stems[len(taken) :], runs, strict=True)
@@ -99,12 +105,45 @@ def _distinguishing_keys(runs: list[Run]) -> list[str]:
     return [*keys, *["preset"] * (len(by_preset) > 1)]
 
 
+def _swept_trainings(runs: list[Run]) -> dict[str, list[str]]:
+    """Return what varies in each model's runs that have a budget, apart from how they are split.
+
+    A ladder gives each batch and budget its own layout, which must not stand in for them in a name.
+    """
+    by_model: dict[str, list[Run]] = {}
+    for run in runs:
+        if has_budget(run.settings):
+            by_model.setdefault(run.model, []).append(run)
+    return {
+        model: [
+            key
+            for key in _distinguishing_keys(own)
+            if key.startswith(("model.", "train.", "data.", ARGS)) and key != _MICRO_BATCH
+        ]
+        for model, own in by_model.items()
+    }
+
+
+def _with_training(runs: list[Run], keys: list[str]) -> list[str]:
+    """Leave the micro-batch out where it only follows from the rest."""
+    without = [key for key in dict.fromkeys(keys) if key != _MICRO_BATCH]
+    is_enough = len({_name("", run, without) for run in runs}) == len(runs)
+    return without if is_enough else list(dict.fromkeys(keys))
+
+
 def _details(run: Run) -> dict[str, Any]:
     details = {"hardware": run.hardware, **run.settings}
     for budget, followers in _FOLLOWERS.items():
         if budget in details:  # a name says what was chosen, and not what follows from it
             details = {key: value for key, value in details.items() if key not in followers}
+            details[budget] = _round_number(details[budget])
     return details
+
+
+def _round_number(value: float) -> str:
+    """Write a budget as it is typed, as in 20 or 300B, without rounding it."""
+    letter, unit = next(((k, n) for k, n in reversed(SUFFIXES.items()) if not value % n), ("", 0))
+    return f"{int(value) // unit}{letter}" if unit else str(value)
 
 
 def _name(stem: str, run: Run, keys: list[str]) -> str:

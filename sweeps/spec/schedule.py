@@ -17,7 +17,7 @@ from megasweep.sweeps.spec.versions import target_of
 RAMP, STEP_SCHEDULE = "rampup_batch_size", "step_batch_size_schedule"
 LR_PHASES = ("lr_decay", "lr_warmup", "lr_wsd_decay")  # each has an _iters and a _samples flag
 # As in conf/config.yaml. Any other value is the user's own, which nothing may replace in silence.
-DEFAULT_STEPS, _DEFAULT_BATCH = 20, 16
+DEFAULT_STEPS, DEFAULT_BATCH = 20, 16
 _SAMPLE_FLAGS = [f"{phase}_samples" for phase in ("train", *LR_PHASES)]
 _ENTRY = re.compile(r"(\d{1,18}(?:\.\d+)?(?:E\d{1,2})?)([KMBT]?):([1-9]\d{0,9})")
 
@@ -29,7 +29,7 @@ class AutomaticBatch(int):
 
     @classmethod
     def covering(cls, gpus: int) -> "AutomaticBatch":
-        return cls(math.lcm(_DEFAULT_BATCH, gpus))
+        return cls(math.lcm(DEFAULT_BATCH, gpus))
 
 
 def with_nulls_filled(config: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def with_nulls_filled(config: dict[str, Any]) -> dict[str, Any]:
         train["train_iters"] = DEFAULT_STEPS
     is_open = isinstance(train.get("global_batch_size"), AutomaticBatch | None)
     if args.get(STEP_SCHEDULE) and is_open:
-        train["global_batch_size"] = _DEFAULT_BATCH
+        train["global_batch_size"] = DEFAULT_BATCH
     return config | {"train": train}
 
 
@@ -55,7 +55,7 @@ def with_steps_counted(s: Settings) -> Settings:
     }
     s = replace(s, megatron=replace(s.megatron, args=args | counts))
     if args.get(STEP_SCHEDULE):
-        s = _derived(s, "global_batch_size", _phases(s)[-1][1], _DEFAULT_BATCH, STEP_SCHEDULE)
+        s = _derived(s, "global_batch_size", _phases(s)[-1][1], DEFAULT_BATCH, STEP_SCHEDULE)
     if args.get("train_samples") is None:
         return s
     steps, _ = steps_and_samples(s, counts["train_samples"])
