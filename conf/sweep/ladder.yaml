@@ -32,7 +32,7 @@ hydra:
   sweeper:
     params:
       model:
-        - {name: 45m, num_layers: 6, hidden_size: 512, num_attention_heads: 8}
+        - {name: 44m, num_layers: 6, hidden_size: 512, num_attention_heads: 8}
         - {name: 124m, num_layers: 12, hidden_size: 768, num_attention_heads: 12}
         - {name: 251m, num_layers: 16, hidden_size: 1024, num_attention_heads: 16}
         - {name: 534m, num_layers: 24, hidden_size: 1280, num_attention_heads: 20}

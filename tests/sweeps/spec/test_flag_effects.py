@@ -4,6 +4,7 @@ import typing
 import pytest
 from pydantic import TypeAdapter
 
+from megasweep.sweeps.spec.budget import BUDGET_FIELDS
 from megasweep.sweeps.spec.flag_effects import FLAGS, FlagEffects, effect_of_setting, effects_of
 from megasweep.sweeps.spec.model import Model
 from megasweep.sweeps.spec.releases import table
@@ -37,7 +38,9 @@ def test_every_model_and_train_setting_is_the_home_of_its_flag():
     keys = {f"model.{field.name}" for field in dataclasses.fields(Model)}
     keys |= {f"train.{field.name}" for field in dataclasses.fields(Train)}
     homes = {effects.setting for effects in FLAGS.values()}
-    assert keys - homes == {"model.name", "model.source", "model.gated"}
+    budgets = {f"train.{name}" for name in BUDGET_FIELDS}  # these become other settings' flags
+    assert keys - homes == {"model.name", "model.source", "model.gated", *budgets}
+    assert {flag for flags in BUDGET_FIELDS.values() for flag in flags} <= FLAGS.keys()
 
 
 @pytest.mark.parametrize(
