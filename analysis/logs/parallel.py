@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.progress import track
 
+from megasweep.analysis.logs.events import is_event_file, read_events
 from megasweep.analysis.logs.golden import is_json, read_golden
 from megasweep.analysis.logs.launch import Launch, Memory, Problem, Steps, Timer, Validation
 from megasweep.analysis.logs.reader import read_log
@@ -81,6 +82,8 @@ def _in_parallel(tasks: list[_Task]) -> Iterator[Iterator[tuple[Path, Reading]]]
 
 def _read(task: _Task) -> tuple[Path, Reading]:
     try:
+        if is_event_file(task.log):
+            return task.log, read_events(task.log)
         if is_json(task.log):
             golden = read_golden(task.log)
             return task.log, [golden] if golden else _NOT_GOLDEN

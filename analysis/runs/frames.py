@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from megasweep.analysis.formats import count
+from megasweep.analysis.logs.events import is_event_file
 from megasweep.analysis.logs.job_files import joined
 from megasweep.analysis.logs.outcomes import is_training
 from megasweep.analysis.logs.parallel import read_all
@@ -17,6 +18,7 @@ from megasweep.analysis.notices import stand_in_notices
 from megasweep.analysis.runs.baselines import read_baseline
 from megasweep.analysis.runs.columns import RECORD_COLUMNS, RUN_COLUMNS, STEP_COLUMNS
 from megasweep.analysis.runs.full_job import checked_job, measure_job
+from megasweep.analysis.runs.event_runs import event_runs
 from megasweep.analysis.runs.gpus import peak_of
 from megasweep.analysis.runs.log_runs import names_for, runs_in
 from megasweep.analysis.runs.measurements import LoadedRun, measure
@@ -79,7 +81,7 @@ def load(
         raise UsageError(f"A peak of {peak_tflops} TFLOP/s is not possible. An H100's is 989.")
     job_tokens = checked_job(tokens, gpu_hour_price)
     sources = Sources(paths)
-    runs = list(_runs(sources, progress))
+    runs = _runs(sources, progress)
     if not runs:
         raise UsageError(_found_nothing(paths, sources.skipped))
     ids: set[str] = set()
@@ -105,14 +107,17 @@ def load(
     )
 
 
-def _runs(sources: Sources, progress: bool) -> Iterator[LoadedRun]:
+def _runs(sources: Sources, progress: bool) -> list[LoadedRun]:
     sweeps = {folder: SweepRuns(folder, manifest) for folder, manifest in sources.manifests.items()}
     cached = {log: cache for sweep in sweeps.values() for log, cache in sweep.logs.items()}
     readings = read_all({**dict.fromkeys(sources.files), **cached}, progress=progress)
-    readable, baselines = {}, {}
+    readable, events, baselines = {}, {}, {}
     for path in sources.files:
         if not isinstance(reading := readings[path], str):
-            readable[path] = reading
+            if is_event_file(path):
+                events[path] = reading[0]
+            else:
+                readable[path] = reading
         elif isinstance(saved := read_baseline(path), str | None):
             sources.skipped[path] = saved or reading
         elif path in sources.named:
@@ -126,13 +131,16 @@ def _runs(sources: Sources, progress: bool) -> Iterator[LoadedRun]:
         else:
             sources.skipped |= dict.fromkeys(log.files, _NO_TRAINING)
     names = names_for(list(logs))
+    runs: list[LoadedRun] = []
     for source in sources.found:
         if not isinstance(source, Path):
-            yield from sweeps[source].loaded(readings)
+            runs += sweeps[source].loaded(readings)
         elif source in logs:
-            yield from runs_in(logs[source], names[source])
+            runs += runs_in(logs[source], names[source])
         else:
-            yield from baselines.get(source, [])
+            runs += baselines.get(source, [])
+    logged = [run for run in runs if Path(run.record.origin) not in baselines]
+    return [*runs, *event_runs(events, logged, sources.skipped)]
 
 
 def _found_nothing(paths: Sequence[object], skipped: dict[Path, str]) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from megasweep.analysis.logs.events import is_event_file
 from megasweep.analysis.logs.job_files import streams_beside
 from megasweep.analysis.logs.parallel import unreadable
 from megasweep.analysis.logs.text import looks_binary
@@ -83,6 +84,8 @@ def _why_no_log(path: Path, was_named: bool) -> str | None:
         return None  # reading its first bytes would consume them
     if not path.is_file():
         return "it is not a regular file"
+    if is_event_file(path):
+        return None
     if not was_named and (suffix := Path(path.name.removesuffix(".gz")).suffix) in _NEVER_LOGS:
         return f"a {suffix} file is read only if it is named"
     return "it is not text, or gzip of text" if looks_binary(path) else None

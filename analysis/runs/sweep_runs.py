@@ -105,7 +105,7 @@ def _joined(attempts: list[Attempt], readings: Mapping[Path, Reading]) -> list[L
         if launch.workload and launch.steps and not launch.resumed_at:
             launch = _with_resume(launch, attempts[: attempts.index(attempt)], readings)
         if launches:
-            launch = _up_to(launch, launches[0].resumed_at)
+            launch = up_to(launch, launches[0].resumed_at)
             if not launch.steps:
                 continue
         elif not launch.steps and not launch.resumed_at and attempt.read().batch:
@@ -129,7 +129,7 @@ def _with_resume(
     return launch
 
 
-def _up_to(launch: Launch, iteration: int) -> Launch:
+def up_to(launch: Launch, iteration: int) -> Launch:
     return dataclasses.replace(
         launch,
         steps=launch.steps.part(0, bisect_right(launch.steps["iteration"], iteration)),
