@@ -12,6 +12,7 @@ NO_DISTRIBUTED_OPTIMIZER = (
     "of the optimizer's state, and dp looks worse than it is in practice. preset=throughput turns "
     "it on, with the other settings that people train with."
 )
+PROFILED_COPY = "A run that only repeats another under a profiler has no rank."
 
 
 def stand_in_notices(uses_stand_ins: Iterable[bool]) -> list[str]:

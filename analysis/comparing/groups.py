@@ -21,6 +21,8 @@ from megasweep.analysis.runs.columns import RUN_COLUMNS
 from megasweep.analysis.runs.compared_run import DROPOUTS, ComparedRun, Curve
 from megasweep.analysis.runs.frames import Results
 from megasweep.analysis.runs.gpus import usual_gpu
+from megasweep.sweeps.megatron.profiler_flags import PROFILER_FLAG, TOOL_SETTING
+from megasweep.sweeps.spec.flag_effects import ARGS
 from megasweep.sweeps.spec.flag_homes import with_variants_in_model
 from megasweep.sweeps.spec.layout import MESH_AXES
 
@@ -46,6 +48,24 @@ class Group:
         seeded = configurations(run for run in latest if run.seed is not None)
         alone = [Configuration([run]) for run in latest if run.seed is None]
         return sorted(seeded + alone, key=lambda configuration: configuration.first.simplicity)
+
+    @cached_property
+    def profiled_copies(self) -> list[Configuration]:
+        """Those that repeat a timed configuration under a profiler, and so are not its rivals."""
+
+        def but_for_the_profiler(c: Configuration) -> object:
+            own = {k: v for k, v in c.settings.items() if not _is_about_the_profiler(k)}
+            return c.first.layout, c.first.gpus, c.first.variant, settings_key(own)
+
+        profiled = [c for c in self.configurations if c.settings.get(f"{ARGS}profile")]
+        plain = (c for c in self.configurations if profiled and c not in profiled and c.step_ms)
+        originals = set(map(but_for_the_profiler, plain))
+        short = [c for c in self.configurations if TOOL_SETTING in c.settings]
+        return short + [c for c in profiled if but_for_the_profiler(c) in originals]
+
+    @cached_property
+    def rivals(self) -> list[Configuration]:
+        return [c for c in self.configurations if c not in self.profiled_copies]
 
     @property
     def title(self) -> str:
@@ -102,6 +122,10 @@ def groups_of(runs: list[ComparedRun]) -> list[Group]:
             others, key=lambda o: len(_differences(group.work, o.work)), default=None
         )
     return groups
+
+
+def _is_about_the_profiler(key: str) -> bool:
+    return bool(PROFILER_FLAG.fullmatch(key.removeprefix(ARGS)))
 
 
 def gpu_settings(runs: list[ComparedRun]) -> dict[ComparedRun, dict[str, str | None]]:

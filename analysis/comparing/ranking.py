@@ -66,7 +66,7 @@ def _replicates_optimizer(run: ComparedRun) -> bool:
 def contests_in(group: Group, baseline: ComparedRun | None = None) -> list[Contest]:
     """Rank the group on each number of GPUs, from the most to the fewest."""
     by_gpus = grouped(group.runs, lambda run: run.gpus)
-    rivals = grouped(group.configurations, lambda configuration: configuration.first.gpus)
+    rivals = grouped(group.rivals, lambda configuration: configuration.first.gpus)
     chosen = baseline if baseline in group.runs else None
     homes = (c for c in group.configurations if chosen in c.runs)
     home = next(homes, Configuration([chosen])) if chosen else None
@@ -181,7 +181,7 @@ class Series:
 
 
 def scaling_series(groups: list[Group]) -> list[Series]:
-    homes = {c: g for g in groups for c in g.configurations if c.step_ms and c.first.gpus}
+    homes = {c: g for g in groups for c in g.rivals if c.step_ms and c.first.gpus}
 
     def same_batch_per_gpu(c: Configuration) -> tuple[str, str]:
         work = homes[c].work

@@ -24,7 +24,7 @@ from megasweep.analysis.comparing.ranking import (
     twins_in,
 )
 from megasweep.analysis.comparing.tolerances import Tolerances
-from megasweep.analysis.notices import NO_DISTRIBUTED_OPTIMIZER, stand_in_notices
+from megasweep.analysis.notices import NO_DISTRIBUTED_OPTIMIZER, PROFILED_COPY, stand_in_notices
 from megasweep.analysis.runs.compared_run import ComparedRun
 from megasweep.analysis.runs.frames import Results
 from megasweep.analysis.runs.slow_nodes import slow_nodes
@@ -111,7 +111,9 @@ class Findings:
         nodes = [
             text for origin, own in self._about_nodes.items() if origin in origins for text in own
         ]
-        return nodes + stand_ins + [NO_DISTRIBUTED_OPTIMIZER] * handicapped
+        copies = any(shown.intersection(c.runs) for g in self.groups for c in g.profiled_copies)
+        others = [NO_DISTRIBUTED_OPTIMIZER] * handicapped + [PROFILED_COPY] * copies
+        return nodes + stand_ins + others
 
     @cached_property
     def _about_nodes(self) -> dict[str, list[str]]:

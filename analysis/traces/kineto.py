@@ -81,7 +81,7 @@ def read_timeline(trace: Path, stages: Stages, *, on_gpu: bool) -> Timeline:
     timeline = Timeline()
     reader = _GpuReader(timeline, stages) if on_gpu else _CpuReader(timeline, stages)
     for event in _complete_events(trace):
-        span = Span(event["ts"], event["ts"] + event["dur"])
+        span = Span(float(event["ts"]), float(event["ts"] + event["dur"]))
         category = event.get("cat", "").lower()
         # The GPU's copy of an annotation has the same name, and spans only its kernels.
         if category == "user_annotation" and (step := _STEP.fullmatch(event["name"])):
@@ -94,7 +94,8 @@ def read_timeline(trace: Path, stages: Stages, *, on_gpu: bool) -> Timeline:
 
 def _complete_events(trace: Path) -> Iterator[Event]:
     with open_bytes(trace) as file:
-        events = ijson.items(file, "traceEvents.item", use_float=True)
+        # With use_float, ijson would refuse the 64-bit hash that newer traces give each collective.
+        events = ijson.items(file, "traceEvents.item")
         yield from (event for event in events if event.get("ph") == "X")
 
 

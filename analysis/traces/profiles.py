@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +13,14 @@ import ijson
 from megasweep.analysis.runs.compared_run import ComparedRun
 from megasweep.analysis.traces.kineto import Stages, rank_of, read_timeline
 from megasweep.analysis.traces.step_parts import StepParts, measured_parts, predicted_parts
+from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.files import DAMAGED_GZIP, read_json, write_json
 from megasweep.sweeps.megatron.profiler_flags import (
     RECORD_MEMORY,
     SNAPSHOT_PATH,
     is_profiled,
     stage_stride,
+    uses_nsys,
 )
 from megasweep.sweeps.spec.records import Run, digest
 from megasweep.sweeps.store.attempts import attempts_in
@@ -85,6 +87,26 @@ def profiles_of(runs: Iterable[ComparedRun], planned: Mapping[str, Run]) -> list
             if files := files_in(homes) + _named_snapshot(folder, plan):
                 found.append(Profile(run, plan, folder, files))
     return found
+
+
+def untraced(
+    runs: Iterable[ComparedRun], planned: Mapping[str, Run]
+) -> Iterator[tuple[ComparedRun, str]]:
+    """Yield each run of which a profile was asked and is not there, with the reason."""
+    for run in runs:
+        if not (plan := planned.get(run.run_id)) or plan.program:
+            continue
+        folder = SweepFolder(Path(run.origin))
+        if run.completed and "--profile" in plan.argv and not files_in([folder.home(plan)]):
+            needs = ", which needs nsys on the job's PATH" * uses_nsys(plan)
+            yield run, f"no trace in the run's folder from --profile{needs}"
+        if (short := folder.profile_of(plan)).exists():
+            with contextlib.suppress(UsageError):  # a damaged sweep.json
+                latest = short.read().runs[-1]
+                if not files_in([short.home(latest)]):
+                    state = short.state(latest)
+                    cause = f" ({state.record.cause})" if state.record.cause else ""
+                    yield run, f"no trace from megasweep profile: {state.status}{cause}"
 
 
 def files_in(homes: Iterable[Path]) -> list[Path]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from megasweep.launchers.command import containers
 from megasweep.launchers.command.frozen_code import frozen_code
-from megasweep.launchers.command.nsys import require_nsys, under_nsys
+from megasweep.launchers.command.nsys import check_nsys, under_nsys
 from megasweep.launchers.command.tracking import require_libraries, tracking_options
 from megasweep.launchers.command.wheel import (
     Say,
@@ -67,7 +67,7 @@ class TrainerCommand:
             require_libraries(job for job in with_our_python if "PYTHONPATH" not in job.env)
         if launcher.name == "local":
             _check_this_python(with_our_python)
-            require_nsys(jobs)
+            check_nsys(jobs, say)
             if any(job.image for job in jobs) and not shutil.which("apptainer"):
                 raise UsageError("launcher.container=apptainer, but apptainer is not on the PATH.")
         else:

@@ -13,7 +13,7 @@ from typing import Literal
 import jinja2
 
 from megasweep.launchers.command import containers
-from megasweep.launchers.command.nsys import nsys_line
+from megasweep.launchers.command.nsys import nsys_script
 from megasweep.launchers.command.tracking import tracking_options
 from megasweep.launchers.command.trainer_command import default_env, uses_our_python
 from megasweep.launchers.command.wheel import (
@@ -306,7 +306,7 @@ class _Script:
 
     @property
     def nsys(self) -> str | None:
-        return nsys_line("$run_dir") if uses_nsys(self.run) else None
+        return nsys_script(self.run, "$0") if uses_nsys(self.run) else None
 
     @property
     def start_arguments(self) -> list[str]:

@@ -1,5 +1,6 @@
 """What Megatron's profiler flags ask of a job."""
 
+import re
 from collections.abc import Iterable
 
 from megasweep.sweeps.errors import UsageError
@@ -8,10 +9,19 @@ from megasweep.sweeps.spec.records import Job, Run
 
 FIRST_STEP, LAST_STEP = 10, 12  # Megatron's profile_step_start and profile_step_end
 RECORD_MEMORY, SNAPSHOT_PATH = "--record-memory-history", "--memory-snapshot-path"
+TOOL_SETTING = "profile.tool"  # only the short runs of `megasweep profile` have it
+PROFILER_FLAG = re.compile(
+    r"profile(_ranks|_step_\w+)?|use_pytorch_profiler|pytorch_profiler_\w+|nvtx_ranges"
+    r"|record_(shapes|memory_history)|memory_snapshot_path"
+)
 
 
 def is_profiled(job: Job) -> bool:
     return "--profile" in job.argv or RECORD_MEMORY in job.argv
+
+
+def is_only_a_profile(job: Job) -> bool:
+    return isinstance(job, Run) and TOOL_SETTING in job.settings
 
 
 def uses_nsys(job: Job) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from megasweep.sweeps.errors import UsageError
-from megasweep.sweeps.megatron.profiler_flags import stage_stride
+from megasweep.sweeps.megatron.profiler_flags import TOOL_SETTING, stage_stride
 from megasweep.sweeps.planning.rehearsal.cpu_settings import SHORT_RUN_LOSS_SCALE
 from megasweep.sweeps.planning.result import Plan
 from megasweep.sweeps.planning.short_runs import suits_a_short_run
@@ -19,6 +19,7 @@ Tool = Literal["torch", "nsys"]
 _Words = dict[str, list[str]]  # each flag's values, by its name with underscores
 
 _FIRST_STEP = 5  # by then kernels have been chosen and compiled, and memory has been allocated
+_MEASURES_CASTS = "MEGASWEEP_FP8_INTERVAL"  # which is work that the run's timed steps do not do
 _OF_THE_SWEEPS_PROFILER = re.compile(r"profile_(ranks|step_\w+)|memory_snapshot_path")
 
 
@@ -57,9 +58,10 @@ def plan_profile(
     short = run.updated(
         id=digest(run.id, tool, steps, ranks),
         argv=argv,
+        env={name: value for name, value in run.env.items() if name != _MEASURES_CASTS},
         start=None,
         tracking=None,
-        settings=run.settings | {"train.train_iters": last, "profile.tool": tool},
+        settings=run.settings | {"train.train_iters": last, TOOL_SETTING: tool},
         warnings=[],
         pred_gpu_hours=run.pred_step_time_s and run.pred_step_time_s * last * run.gpus / 3600,
     )

@@ -223,6 +223,7 @@ SETTING_WARNINGS: tuple[SettingRule, ...] = (
     unsupported.hybrid_has_kernels,
     unsupported.rope_scaling_is_read,
     profiling.profiler_is_started,
+    profiling.profiler_outlasts_its_steps,
     profiling.memory_history_leaves_no_time,
 )
 

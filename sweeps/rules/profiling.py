@@ -48,6 +48,16 @@ def profiler_is_started(s: Settings) -> str | None:
     return None
 
 
+def profiler_outlasts_its_steps(s: Settings) -> str | None:
+    """Unless it is torn down, CUPTI goes on hooking each launch of a kernel."""
+    if not s.hardware.is_cpu and (steps := _steps(s)) and steps[1] < s.train.train_iters:
+        return (
+            "on a GPU, a profiler can also slow the steps after its trace, which are timed; trace "
+            "the last steps, or leave out megatron.args.profile and use `megasweep profile`"
+        )
+    return None
+
+
 def memory_history_leaves_no_time(s: Settings) -> str | None:
     if s.megatron.args.get("record_memory_history"):
         return (
