@@ -15,6 +15,7 @@ from megasweep.sweeps.planning.rehearsal import rehearsal_of
 from megasweep.sweeps.spec.flag_homes import with_former_keys
 from megasweep.sweeps.spec.layout import FLEX_BACKENDS
 from megasweep.sweeps.spec.records import Rejected, Run
+from megasweep.sweeps.store.folder import SweepFolder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -105,7 +106,7 @@ class Plan:
                     "fp8_emulated": bool(run.emulated_recipe),
                     "stand_in_kernels": run.uses_stand_in_kernels,
                 }
-                for run in self.fastest_first
+                for run in map(self._as_launched, self.fastest_first)
             ],
             "rejected": [vars(point) for point in planned.rejected],
             "totals": totals_of(planned.launched),
@@ -121,6 +122,11 @@ class Plan:
             ],
         }
         return with_real_runs(content, self.rehearsal) if self.rehearsal else content
+
+    def _as_launched(self, run: Run) -> Run:
+        # Few runs have marks, and a large plan has no time to copy all the others.
+        texts = " ".join([*run.argv, *run.env.values()])
+        return SweepFolder(self.out).as_launched(run) if run.tracking or "<<" in texts else run
 
     def _overview(self) -> Any:
         from megasweep.analysis.runs.overview import Overview

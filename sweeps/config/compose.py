@@ -4,33 +4,37 @@ Hydra still parses the overrides, reads the files and works out the defaults lis
 which is nearly all of the cost, is done on plain dicts.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import flag_override
+from omegaconf import DictConfig
 
-from megasweep.sweeps.config import trees
+from megasweep.sweeps.config import hydra_settings, trees
 from megasweep.sweeps.config.config_files import PRIMARY, new_loader
 from megasweep.sweeps.config.hydra_internals import (
     PACKAGED_SOURCES,
     Choices,
     ConfigGroups,
     Loader,
+    Merged,
     overridden,
     value_text,
     with_value,
 )
 from megasweep.sweeps.config.hydra_state import own_hydra
+from megasweep.sweeps.config.hydra_values import DIRNAME, HydraValues, register_now
 from megasweep.sweeps.config.overrides import quoted, to_hydra
 from megasweep.sweeps.config.scalars import take_warnings
 from megasweep.sweeps.config.secret_guard import SecretGuard
@@ -51,32 +55,60 @@ _LIST_VALUED = (
 
 @dataclass(frozen=True)
 class Point:
-    config: Tree  # resolved
+    written: Tree  # with its interpolations
     choices: Choices  # the option taken in each group
     interpolated: set[str]  # names that interpolations mention
-    overridden: Sequence[str] = ()  # the keys of its overrides
+    overridden: Sequence[str]  # the keys of its overrides
+    resolve: Callable[[Tree], Tree]
+    with_batch: Callable[[Tree], Tree]
+
+    @functools.cached_property
+    def config(self) -> Tree:
+        """The config as Hydra would resolve it."""
+        return self.with_batch(self.resolve(self.written))
+
+    def resolved(self, values: dict[str, Any]) -> Tree:
+        """Resolve as if some keys had these values. The keys themselves keep their own."""
+        if not values:
+            return self.config
+        own = {key: trees.value_at(self.written, key) for key in values}
+        plain = {key: value for key, value in values.items() if "${" not in str(own[key])}
+        config = self.resolve(trees.with_values(self.written, values))
+        if len(plain) < len(values):
+            others = self.resolve(trees.with_values(self.written, plain))
+            own |= {key: trees.value_at(others, key) for key in values.keys() - plain}
+        restored = trees.with_values(config, own)
+        return self.with_batch({name: restored[name] for name in self.written})
 
 
 class Grid:
     """The product of one set of overrides with the `hydra.sweeper.params` of its config."""
 
     @own_hydra()
-    def __init__(self, loader: Loader, config_name: str, lines: Sequence[str]) -> None:
+    def __init__(
+        self, loader: Loader, config_name: str, lines: Sequence[str], now: datetime | None = None
+    ) -> None:
         self._resolver, self._guard = trees.Resolver(), SecretGuard()
+        self._now = now or datetime.now()
         self._compose_with_hydra = functools.cache(
             lambda: loader.load_configuration(config_name, list(lines), RunMode.MULTIRUN)
         )
-        overrides = parse(loader, lines)
+        of_hydra = [line for line in lines if line.lstrip("+~").startswith("hydra")]
+        self._typed_for_hydra = hydra_settings.given_in(_parsed(loader, of_hydra))
+        hydra_settings.require_obeyed(self._typed_for_hydra)
+        self._as_typed = overrides = parse(loader, lines)
+        self._params: Tree = {}
         if _is_plain(loader, config_name, lines):
             self._groups = _built_in_groups()
-            self._unswept, _ = self._composed([o for o in overrides if not o.is_sweep_override()])
+            self._unswept = self._composed([o for o in overrides if not o.is_sweep_override()]).tree
             limit = self._unswept.get("max_points")
         else:
-            master = self._compose_with_hydra()
             self._groups = ConfigGroups(loader, config_name, lines)
+            master = self._master(loader)
             self._unswept, limit = trees.plain(master) | {"hydra": None}, master.get("max_points")
-            params = trees.plain(master.hydra.sweeper).get("params") or {}
+            self._params = params = trees.plain(master.hydra.sweeper).get("params") or {}
             overrides = parse(loader, [*itertools.starmap(_param_line, params.items()), *lines])
+        self._is_sweep = any(override.is_sweep_override() for override in overrides)
         if "max_points" not in self._unswept:
             raise UsageError(
                 f"{config_name} lacks megasweep's settings. "
@@ -119,24 +151,55 @@ class Grid:
             if (keys := [key for key in overruled if key not in given])
         ]
 
+    def _master(self, loader: Loader) -> DictConfig:
+        """Compose with Hydra. If a file is written for one of its plugins, say what to use."""
+        try:
+            return self._compose_with_hydra()
+        except HydraException as error:
+            missing = error.missing_cfg_file if isinstance(error, MissingConfigException) else None
+            group, _, option = (missing or "").rpartition("/")
+            given = {group: option} if group.startswith("hydra/") else {}
+            options = [elements(o, 1)[0] for o in self._as_typed if self._groups.selects_option(o)]
+            plain = _parsed(loader, ["hydra/launcher=basic", "hydra/sweeper=basic"])
+            with contextlib.suppress(HydraException):
+                given |= self._groups.merged([*options, *plain]).hydra
+            hydra_settings.require_obeyed(given)
+            raise
+
     @own_hydra()
     def _point(self, overrides: Sequence[Override]) -> Point:
-        written, choices = self._composed(overrides)
-        tree = written
-        if names := trees.mentioned_names(tree):
-            if "hydra" in names:
-                self._offer_to_hydra_resolver(choices)
-            tree = self._resolver.resolved(tree, choices)
-        self._guard.check(written, tree, names)
-        return Point(self._with_batch(tree), choices, names, self._keys)
+        tree, choices, in_files = self._composed(overrides)
+        if in_files or self._typed_for_hydra:
+            typed = self._typed_for_hydra
+            hydra_settings.require_swept(self._params, in_files, typed)
+            tree = hydra_settings.obeyed(tree, in_files, typed, self._keys, self._is_sweep)
+        names = trees.mentioned_names(tree)
+        resolve = functools.partial(self._resolved, overrides, choices, names)
+        return Point(tree, choices, names, self._keys, resolve, self._with_batch)
 
-    def _composed(self, overrides: Sequence[Override]) -> tuple[Tree, Choices]:
+    def _resolved(
+        self, overrides: Sequence[Override], choices: Choices, names: set[str], written: Tree
+    ) -> Tree:
+        tree = written
+        if names:
+            with own_hydra():
+                register_now(self._now)
+                if "hydra" in names:
+                    hydra = self._compose_with_hydra().hydra
+                    HydraValues(hydra, choices, self._as_typed, overrides).register()
+                reads_overrides = DIRNAME.rpartition(".")[2] in names
+                lines = [override.input_line for override in overrides] if reads_overrides else None
+                tree = self._resolver.resolved(written, (choices, lines))
+        self._guard.check(written, tree, names)
+        return tree
+
+    def _composed(self, overrides: Sequence[Override]) -> Merged:
         is_option = [self._groups.selects_option(override) for override in overrides]
-        tree, choices = self._groups.merged(list(itertools.compress(overrides, is_option)))
+        tree, choices, hydra = self._groups.merged(list(itertools.compress(overrides, is_option)))
         for override, is_merged in zip(overrides, is_option, strict=True):
             if not is_merged:
                 tree = overridden(tree, override)
-        return tree, choices
+        return Merged(tree, choices, hydra)
 
     def _with_batch(self, tree: Tree) -> Tree:
         """All of `gpus` share one automatic global batch, so that their runs can be compared."""
@@ -146,12 +209,6 @@ class Grid:
         swept = [o.value() for axis in self._axes if axis[0].key_or_group == "gpus" for o in axis]
         most = max(map(int, re.findall(r"[1-9]\d*", str([tree.get("gpus"), swept]))), default=1)
         return tree | {"train": train | {"global_batch_size": AutomaticBatch.covering(most)}}
-
-    def _offer_to_hydra_resolver(self, choices: Choices) -> None:
-        master = self._compose_with_hydra()
-        with flag_override(master.hydra, ["readonly", "struct"], False):
-            master.hydra.runtime.choices = choices
-        HydraConfig.instance().set_config(master)
 
 
 def _is_plain(loader: Loader, config_name: str, lines: Sequence[str]) -> bool:
@@ -170,6 +227,8 @@ def _built_in_groups() -> ConfigGroups:
 
 def _param_line(key: str, value: Any) -> str:
     """Among the params, YAML's `fp8: [none, hybrid]` can only mean the sweep `none,hybrid`."""
+    if re.match(r"[+~]*hydra[./]", key):
+        raise UsageError(f"{key} cannot be swept. Take it out of hydra.sweeper.params.")
     if isinstance(value, list) and value and key.lstrip("+").startswith("env."):
         texts = ("null" if item is None else quoted(as_typed(item)) for item in value)
         value = f"choice({','.join(texts)})"
@@ -180,8 +239,12 @@ def _param_line(key: str, value: Any) -> str:
 
 def parse(loader: Loader, lines: Sequence[str]) -> list[Override]:
     """Parse all overrides but Hydra's own. As in Hydra's sweeper, the last one for a key counts."""
-    parsed = OverridesParser.create(loader).parse_overrides(list(lines))
+    parsed = _parsed(loader, lines)
     return list({o.get_key_element(): o for o in parsed if not o.is_hydra_override()}.values())
+
+
+def _parsed(loader: Loader, lines: Sequence[str]) -> list[Override]:
+    return OverridesParser.create(loader).parse_overrides(list(lines))
 
 
 def elements(override: Override, at_most: int | None = None) -> list[Override]:
@@ -209,4 +272,6 @@ def grids(loader: Loader, config_name: str, lines: Sequence[str]) -> list[Grid]:
     chosen = parse(loader, [line for line in lines if line.startswith("sweep=")])
     if not chosen:
         return [Grid(loader, config_name, lines)]
-    return [Grid(loader, config_name, [str(o.input_line), *others]) for o in elements(chosen[0])]
+    now = datetime.now()  # ${now:...} is one moment for all of them
+    options = (str(option.input_line) for option in elements(chosen[0]))
+    return [Grid(loader, config_name, [option, *others], now) for option in options]

@@ -26,6 +26,7 @@ from megasweep.sweeps.files import BUILT_IN, OWN_PRIMARY, decode_text, user_path
 from megasweep.sweeps.files import PRIMARY as PRIMARY
 
 _PACKAGE_HEADER = re.compile(r"^#\s*@package\b.*", re.MULTILINE)
+_FROM_A_RESOLVER = re.compile(r"UsageError raised while resolving interpolation: (.*)")
 _config_dirs: list[str] = []
 
 
@@ -144,6 +145,8 @@ def _short_errors() -> Iterator[None]:
         cause = error.__cause__ or error
         if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.full_key:
             raise UsageError(unknown_key(cause.full_key.split("."))) from None
+        if refusal := _FROM_A_RESOLVER.search(_first_line(error)):
+            raise UsageError(refusal[1]) from None
         where = f"{cause.full_key}: " if getattr(cause, "full_key", None) else ""  # type: ignore[attr-defined]
         parts = dict.fromkeys(filter(None, (_first_line(error), _first_line(cause))))
         raise UsageError(where + ": ".join(parts)) from None

@@ -6,11 +6,12 @@ with those of Hydra's public interface.
 
 import functools
 import pickle
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra._internal.hydra import Hydra
@@ -24,6 +25,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from megasweep.sweeps.config import trees
+from megasweep.sweeps.config.hydra_settings import Given, given_in_files
 from megasweep.sweeps.config.trees import Tree
 
 Loader = ConfigLoaderImpl
@@ -31,9 +33,11 @@ App = Hydra
 Choices = dict[str, str | None]  # the option that is chosen in each config group
 
 PACKAGED_SOURCES = ("pkg://hydra.conf", "pkg://megasweep.conf")
+_OF_HYDRA = re.compile(r"hydra/(config$|.+/)")  # its schema, and the options of its own groups
 
 value_text = Override._get_value_element_as_str
 hydra_parser = get_args_parser
+overrides_dirname = get_overrides_dirname
 
 
 def completions(loader: Loader, config_name: str, lines: list[str], word: str) -> list[str]:
@@ -90,6 +94,12 @@ class CachingRepository(ConfigRepository):
         return cast(ConfigResult, pickle.loads(self._parsed[key]))
 
 
+class Merged(NamedTuple):
+    tree: Tree  # without Hydra's section
+    choices: Choices
+    hydra: Given
+
+
 class ConfigGroups:
     """Merges the files of the chosen group options, and reads each file only once.
 
@@ -105,7 +115,7 @@ class ConfigGroups:
         self._first_options: dict[str, Override] = {}
         self._lists: dict[tuple[str | None, ...], DefaultsList] = {}
         self._files: dict[tuple[str | None, str | None], Tree] = {}
-        self._merged: dict[tuple[str | None, ...], tuple[Tree, Choices]] = {}
+        self._merged: dict[tuple[str | None, ...], Merged] = {}
         # For each option merged so far, its keys that the primary config then sets again.
         self.overruled: dict[str, list[str]] = {}
 
@@ -113,22 +123,25 @@ class ConfigGroups:
         is_group = self._repo.group_exists(override.key_or_group)
         return is_group and not isinstance(override.value(), dict)
 
-    def merged(self, options: list[Override]) -> tuple[Tree, Choices]:
+    def merged(self, options: list[Override]) -> Merged:
         key = tuple(option.input_line for option in options)
         if key not in self._merged:
             defaults, choices = self._defaults(options)
             for option in options:
                 if option.input_line not in self.overruled:
                     self.overruled[str(option.input_line)] = self._overruled(option, defaults)
-            files = (self._file(d) for d in defaults if str(d.package).split(".")[0] != "hydra")
-            self._merged[key] = functools.reduce(trees.merged, files, {}), choices
+            files = (self._file(d) for d in defaults if not _OF_HYDRA.match(str(d.config_path)))
+            tree: Tree = functools.reduce(trees.merged, files, {})
+            hydra = given_in_files(tree.pop("hydra", None), choices)
+            self._merged[key] = Merged(tree, choices, hydra)
         return self._merged[key]
 
     def _overruled(self, option: Override, defaults: list[ResultDefault]) -> list[str]:
         chosen: Tree = {}
         for default in defaults:
             if default.primary:
-                return trees.changed_keys(chosen, self._file(default))
+                keys = trees.changed_keys(chosen, self._file(default))
+                return [key for key in keys if not key.startswith("hydra.")]
             if default.override_key == option.key_or_group:
                 chosen = self._file(default)
         return []
@@ -181,5 +194,5 @@ class ConfigGroups:
         if key not in self._files:
             config = self._loader._load_single_config(default, self._repo).config
             assert isinstance(config, DictConfig)
-            self._files[key] = {k: v for k, v in trees.plain(config).items() if k != "hydra"}
+            self._files[key] = trees.plain(config)
         return self._files[key]

@@ -11,6 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from megasweep.sweeps.config.hydra_settings import own_key
 from megasweep.sweeps.config.scalars import is_text
 from megasweep.sweeps.config.secret_guard import (
     holds_inherited_secret,
@@ -64,7 +65,7 @@ _ELEMENT = re.compile(
 def to_hydra(override: str) -> str:
     """Quote an override so that Hydra parses what the user meant. Valid quoting is kept."""
     key, equals, value = override.partition("=")
-    name = key.lstrip("+")
+    name = own_key(key.lstrip("+"))
     if key.startswith("~"):
         return _checked(override)
     if override == "sweep=null":  # the default, which Hydra's grammar cannot choose
@@ -74,7 +75,7 @@ def to_hydra(override: str) -> str:
         raise UsageError(f"{shown!r} is not an override. Write KEY=VALUE, with no spaces at =.")
     require_no_secret(name, value)
     if name.startswith(_OPEN_SECTIONS):
-        key = f"++{name}"  # whether or not some config file has set it already
+        key = f"++{key.lstrip('+')}"  # whether or not some config file has set it already
     if not (_HYDRA_SYNTAX.match(value) and _parses(f"key={value}")):
         value = _quote_text(name, value)
     return _checked(f"{key}={_quote_elements(name, value)}")

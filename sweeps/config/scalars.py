@@ -5,6 +5,7 @@ YAML 1.1 reads `off` as false, `022` as 18 and `1:30` as 90. Both it and Hydra r
 
 import re
 
+from megasweep.sweeps.config.hydra_settings import own_key
 from megasweep.sweeps.config.validation import SECTIONS, TOP_LEVEL
 from megasweep.sweeps.spec.fields import SWITCH_WORDS, as_typed
 from megasweep.sweeps.spec.flag_effects import ARGS
@@ -33,6 +34,7 @@ def is_text(key: str, word: str) -> bool:
     If either may be meant, and the setting has no type to decide it, the parser's reading stands,
     and `take_warnings` says so.
     """
+    key = own_key(key)
     if _OCTAL_OR_CLOCK.fullmatch(word):  # a setting that is a number then reads 022 as 22
         return True
     if key == "workload.command":

@@ -6,7 +6,7 @@ every section that they do not override. Unusual cases go to OmegaConf itself.
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from hydra.core.override_parser.types import Override
@@ -18,6 +18,37 @@ _REFERENCE = re.compile(r"\$\{(\w+(?:\.\w+)*)\}")
 
 def plain(config: DictConfig, *, resolve: bool = False) -> Tree:
     return cast(Tree, OmegaConf.to_container(config, resolve=resolve))
+
+
+def flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the values that are no sections, by dotted key."""
+    found: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        found |= flat(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return found
+
+
+def value_at(tree: Tree, key: str, default: Any = None) -> Any:
+    node: Any = tree
+    for name in key.split("."):
+        if not isinstance(node, dict) or name not in node:
+            return default
+        node = node[name]
+    return node
+
+
+def with_values(tree: Tree, values: Mapping[str, Any]) -> Tree:
+    """Set values by dotted key, and add the sections that they need."""
+    tree = dict(tree)
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        section = tree.get(name)
+        if rest and isinstance(section, dict | None):
+            tree[name] = with_values(section or {}, {rest: value})
+        elif not rest:
+            tree[name] = value
+    return tree
 
 
 def _is_interpolation(value: object) -> bool:
@@ -109,9 +140,7 @@ def _substituted(node: Any, root: Tree) -> Any:
 
 
 def _plain_value(path: str, root: Tree) -> object:
-    value: object = root
-    for key in path.split("."):
-        value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
+    value: object = value_at(root, path, MISSING)
     if value == MISSING or isinstance(value, dict | list) or _is_interpolation(value):
         raise _UnusualError
     return value
@@ -137,7 +166,7 @@ class Resolver:
         key = repr((part, context if "hydra" in names else None))
         if key not in self._done:
             config = OmegaConf.create(part)
-            if self._resolver_cache is not None:  # so that ${now:...} is one moment for the sweep
+            if self._resolver_cache is not None:  # a cached resolver has one value for the sweep
                 OmegaConf.set_cache(config, self._resolver_cache)
             self._done[key] = plain(config, resolve=True)
             self._resolver_cache = OmegaConf.get_cache(config)

@@ -20,7 +20,7 @@ SECTIONS = {
     if dataclasses.is_dataclass(field.type)
 }
 _AXES = [config_key(axis) for axis in AXES if axis != "gpus"]
-TOP_LEVEL = [field.name for field in dataclasses.fields(Settings)]
+TOP_LEVEL = [field.name for field in dataclasses.fields(Settings) if field.name != "late_values"]
 
 
 def validate(config: dict[str, Any]) -> Settings:

@@ -125,13 +125,16 @@ def _as_given(world: int, dp: Size | None, *others: Size) -> Layout:
     return Layout(world, dp if isinstance(dp, int) else None, tp, pp, cp=cp)
 
 
+def implies_vpp(s: Settings) -> bool:
+    """Whether something other than `parallel.vpp` may divide the stages into chunks."""
+    is_written = any(s.axis_values("pipeline_layout"))
+    return bool(is_written or stages.implied_vpp(1, s.megatron.args, 1) or stages.barred(s.model))
+
+
 def _axis_choices(s: Settings, axis: str) -> _Choices | None:
     given = s.axis_values(axis)
     if given in ((), (DEFAULTS[axis],)):
-        is_written = any(s.axis_values("pipeline_layout"))
-        if axis != "vpp" or not (
-            is_written or stages.implied_vpp(1, s.megatron.args, 1) or stages.barred(s.model)
-        ):
+        if axis != "vpp" or not implies_vpp(s):
             return None
         given = ("implied",)
     place = Layout._fields.index(axis)

@@ -30,6 +30,7 @@ from megasweep.sweeps.planning.earlier_defaults import (
     with_earlier_defaults,
 )
 from megasweep.sweeps.planning.grid import Judged, layouts
+from megasweep.sweeps.planning.late_values import with_own_values
 from megasweep.sweeps.planning.nearest import nearest
 from megasweep.sweeps.planning.points import Counted, refuse_too_many, settings_of
 from megasweep.sweeps.planning.result import Plan, Validation
@@ -87,6 +88,9 @@ def plan_settings(
     predictions = Predictions()
     expanded = [_expand(settings, counted, predictions) for settings in points]
     expanded = _with_chosen_layouts(expanded, environments, predictions)
+    if any(settings.late_values for settings in points):
+        expanded = [own for point in expanded for own in _one_for_each_run(point, predictions)]
+        environments, secrets = _check_shared_settings([point.settings for point in expanded])
     # 4. Make a run of each valid layout and seed, with its id, command line and predictions.
     made = _make_runs(expanded, environments, starts_from, predictions)
     # 5. Choose the sweep folder, and give each run its paths there and its name.
@@ -200,6 +204,16 @@ def _lost_to_the_filter(expanded: list[_Expanded]) -> list[str]:
     lost = (p.settings for p in limited if p.filtered and training_key(p.settings) not in kept)
     names = ", ".join(dict.fromkeys(settings.model.name for settings in lost))
     return [f"filter= leaves some points of {names} without any layout"] * bool(names)
+
+
+def _one_for_each_run(point: _Expanded, predictions: Predictions) -> Iterator[_Expanded]:
+    """Split a point that reads its runs' own axes or seeds, and judge each with its values."""
+    yield point._replace(valid=[]) if point.settings.late_values else point
+    for repeat in point.settings.each_repeat() if point.settings.late_values else ():
+        for layout in point.valid:
+            own = with_own_values(replace(repeat, repeats=1), layout)
+            alone = own.pinned_to(layout).with_axes(sizes=None)
+            yield _expand(alone, None, predictions)._replace(settings=own)
 
 
 class _Made(NamedTuple):

@@ -1,5 +1,7 @@
 """Turn composed points into `Settings`. This is the one place where config becomes dataclasses."""
 
+import functools
+
 from megasweep.sweeps.config.compose import Grid, Point
 from megasweep.sweeps.config.trees import Tree
 from megasweep.sweeps.config.validation import SECTIONS, TOP_LEVEL, validate
@@ -8,6 +10,7 @@ from megasweep.sweeps.files import user_path
 from megasweep.sweeps.planning import filters
 from megasweep.sweeps.planning.budgets import with_budget, without_rivals
 from megasweep.sweeps.planning.grid import Judged, layouts
+from megasweep.sweeps.planning.late_values import resolved
 from megasweep.sweeps.rules import decides_layouts
 from megasweep.sweeps.spec.axis_flags import overruled_axes
 from megasweep.sweeps.spec.flag_homes import move_flags_home
@@ -22,10 +25,21 @@ Counted = tuple[Settings, list[Judged]]  # a point, and all of its layouts
 
 
 def settings_of(point: Point) -> Settings:
-    # A key of the user's own is fine where an interpolation reads it; otherwise it is a typo.
-    config = {
-        k: v for k, v in point.config.items() if k in TOP_LEVEL or k not in point.interpolated
-    }
+    return _resolved(point)[1] if point.interpolated else _validated(point, point.config)
+
+
+def config_of(point: Point) -> Tree:
+    """Return the config with each interpolation as its runs read it."""
+    return _resolved(point)[0]
+
+
+def _resolved(point: Point) -> tuple[Tree, Settings]:
+    return resolved(point, functools.partial(_filled, point), functools.partial(_validated, point))
+
+
+def _filled(point: Point, config: Tree) -> Tree:
+    """Give a config its names, and its automatic hardware and precision."""
+    config = dict(config)
     for section in (*SECTIONS, "workload"):
         if not isinstance(config.get(section), dict):
             raise UsageError(
@@ -36,6 +50,13 @@ def settings_of(point: Point) -> Settings:
         if config[section].get("name") is None:
             config[section] = {**config[section], "name": point.choices.get(section) or section}
     _fill_automatic_values(config)
+    return config
+
+
+def _validated(point: Point, config: Tree) -> Settings:
+    # A key of the user's own is fine where an interpolation reads it; otherwise it is a typo.
+    config = {k: v for k, v in config.items() if k in TOP_LEVEL or k not in point.interpolated}
+    config = _filled(point, config)
     _place_supervisor_python(config)
     move_flags_home(config, point.overridden)
     if config.get("image") and isinstance(args := config["megatron"].get("args"), dict):

@@ -342,6 +342,10 @@ class WorkloadSettings:
         return ()
 
 
+class LateValues(dict[str, Any]):
+    """The texts that read a run's own axes or seed, by config key. No config can give them."""
+
+
 @strict
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -375,6 +379,7 @@ class Settings:
     sharding: dict[str, str | list[str] | None]
     trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], Many] = ()
     tracking: Tracking = Tracking()
+    late_values: InstanceOf[LateValues] | None = None
 
     def __post_init__(self) -> None:
         if self.image and self.launcher.container == "none":
