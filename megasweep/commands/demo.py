@@ -3,6 +3,7 @@
 import argparse
 
 from megasweep.commands import run
+from megasweep.sweeps.config.hydra_settings import own_key
 
 _SHORT = ["train.train_iters=10", "train.global_batch_size=8", "train.eval_iters=1"]
 OVERRIDES = ["sweep=demo_layouts,demo_te,demo_precisions", "out=outputs/demo", *_SHORT]
@@ -18,4 +19,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="settings, such as out=DIR"
     )
-    return run.main([*OVERRIDES, *parser.parse_args(arguments).overrides])
+    typed = parser.parse_args(arguments).overrides
+    has_folder = any(own_key(word.lstrip("+").partition("=")[0]) == "out" for word in typed)
+    ours = [line for line in OVERRIDES if not (has_folder and line.startswith("out="))]
+    return run.main([*ours, *typed])

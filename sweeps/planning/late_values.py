@@ -257,9 +257,10 @@ def with_own_values(s: Settings, at: Layout) -> Settings:
     values |= {_SEED: s.train.seed, _CONNECTIONS: chosen_variables(s, at).get(CONNECTIONS)}
     late = _filled(s.late_values or {}, values)
     args = {flag: late.get(ARGS + flag, value) for flag, value in s.megatron.args.items()}
+    section = late.get("workload")
     return replace(
         s,
         megatron=replace(s.megatron, args=args),
         env={name: late.get(f"env.{name}", value) for name, value in s.env.items()},
-        workload=load_workload(late["workload"]) if "workload" in late else s.workload,
+        workload=load_workload(section | {"name": s.workload.name}) if section else s.workload,
     )

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from megasweep.api.request import Request
 from megasweep.sweeps.config import trees
-from megasweep.sweeps.config.compose import first_point, grids
+from megasweep.sweeps.config.compose import Point, first_point, grids
 from megasweep.sweeps.config.config_files import config_errors, open_loader
 from megasweep.sweeps.config.hydra_internals import App, Loader
 from megasweep.sweeps.config.hydra_state import own_hydra
@@ -39,6 +39,16 @@ class _App(App):
         return config
 
 
+def _as_read(point: Point) -> trees.Tree | None:
+    """Return None for a config that is not valid, which Hydra can still show."""
+    try:
+        return config_of(point)
+    except UsageError:
+        if point.interpolated & {"run", "hydra"}:  # only a valid one has these
+            raise
+        return None
+
+
 def _escaped(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
@@ -55,7 +65,7 @@ def show(request: Request, parser: argparse.ArgumentParser, args: argparse.Names
         args.overrides = lines = first_point(loader, typed)
         app = _App("megasweep", loader)
         if args.resolve and args.cfg != "hydra":
-            app.as_read = config_of(next(grids(loader, name, typed)[0].points()))
+            app.as_read = _as_read(next(grids(loader, name, typed)[0].points()))
         try:
             with contextlib.redirect_stdout(io.StringIO()) as shown:
                 _show(app, name, parser, args)
