@@ -11,6 +11,11 @@ from tests.forking import TIMEOUT_S, run_forked
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 MEGASWEEP = [sys.executable, "-P", "-m", "megasweep"]
+# A training of one step whose loss is workload.params.loss, for tests of everything around it.
+ECHOED_LOSS = [
+    *("hardware=cpu", "workload=command", "workload.command=echo step 1 loss {loss}"),
+    *(r"+workload.patterns.iteration=step (\d+)", r"+workload.patterns.loss=loss (\d+)"),
+]
 
 
 def megasweep(*arguments, expect=0, env=None, cwd=None, program=MEGASWEEP):

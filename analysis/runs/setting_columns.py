@@ -23,6 +23,10 @@ _LARGEST_INTEGER = 2**63
 def with_setting_columns(runs: pd.DataFrame, planned: Sequence[Run | None]) -> pd.DataFrame:
     """Add a column for each key in `runs["settings"]`. `planned` has each row's run, if any."""
     settings: list[Mapping[str, Any]] = runs["settings"].tolist()
+    settings = [
+        {**run.swept, **own} if run and run.swept else own
+        for own, run in zip(settings, planned, strict=True)
+    ]
     columns = {config_key(axis): runs[axis] for axis in MESH_AXES}
     for key in dict.fromkeys(key for own in settings for key in own):
         values = [

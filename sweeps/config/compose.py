@@ -59,6 +59,7 @@ class Point:
     choices: Choices  # the option taken in each group
     interpolated: set[str]  # names that interpolations mention
     overridden: Sequence[str]  # the keys of its overrides
+    swept: dict[str, Any]  # the value that it takes from each list
     resolve: Callable[[Tree], Tree]
     with_batch: Callable[[Tree], Tree]
 
@@ -108,7 +109,7 @@ class Grid:
             self._unswept, limit = trees.plain(master) | {"hydra": None}, master.get("max_points")
             self._params = params = trees.plain(master.hydra.sweeper).get("params") or {}
             overrides = parse(loader, [*itertools.starmap(_param_line, params.items()), *lines])
-        self._is_sweep = any(override.is_sweep_override() for override in overrides)
+        self._swept = {o.key_or_group for o in overrides if o.is_sweep_override()}
         if "max_points" not in self._unswept:
             raise UsageError(
                 f"{config_name} lacks megasweep's settings. "
@@ -172,10 +173,11 @@ class Grid:
         if in_files or self._typed_for_hydra:
             typed = self._typed_for_hydra
             hydra_settings.require_swept(self._params, in_files, typed)
-            tree = hydra_settings.obeyed(tree, in_files, typed, self._keys, self._is_sweep)
+            tree = hydra_settings.obeyed(tree, in_files, typed, self._keys, bool(self._swept))
         names = trees.mentioned_names(tree)
         resolve = functools.partial(self._resolved, overrides, choices, names)
-        return Point(tree, choices, names, self._keys, resolve, self._with_batch)
+        swept = {o.key_or_group: o.value() for o in overrides if o.key_or_group in self._swept}
+        return Point(tree, choices, names, self._keys, swept, resolve, self._with_batch)
 
     def _resolved(
         self, overrides: Sequence[Override], choices: Choices, names: set[str], written: Tree

@@ -20,7 +20,8 @@ SECTIONS = {
     if dataclasses.is_dataclass(field.type)
 }
 _AXES = [config_key(axis) for axis in AXES if axis != "gpus"]
-TOP_LEVEL = [field.name for field in dataclasses.fields(Settings) if field.name != "late_values"]
+_OF_THE_PLANNER = ("late_values", "swept")
+TOP_LEVEL = [f.name for f in dataclasses.fields(Settings) if f.name not in _OF_THE_PLANNER]
 
 
 def validate(config: dict[str, Any]) -> Settings:
@@ -47,7 +48,7 @@ def _key_path(path: list[str]) -> list[str]:
 
 def _describe(path: list[str], detail: ErrorDetails) -> str:
     key, value = ".".join(path), detail["input"]
-    if detail["type"] == "unexpected_keyword_argument":
+    if detail["type"] == "unexpected_keyword_argument" or key in _OF_THE_PLANNER:
         return unknown_key(path)
     if key and value is None and any(isinstance(part, int) for part in detail["loc"]):
         return f"{key} has an entry that is empty or null. Remove it, or give it a value."

@@ -25,7 +25,7 @@ from megasweep.sweeps.spec.flag_effects import ARGS
 from megasweep.sweeps.spec.flag_homes import OWNED_FLAGS, home_of
 from megasweep.sweeps.spec.layout import AXES, DEFAULTS, Layout, config_key
 from megasweep.sweeps.spec.schedule import AutomaticBatch
-from megasweep.sweeps.spec.settings import LateValues, Settings
+from megasweep.sweeps.spec.settings import ByKey, Settings
 from megasweep.sweeps.workloads.loading import load_workload
 
 Values = dict[str, Any]  # by config key
@@ -81,7 +81,7 @@ def resolved(
         settings = settings_from(plain)
         known |= read(_after_validation(config, settings))
         if known == values:
-            return config, replace(settings, late_values=LateValues(late)) if late else settings
+            return config, replace(settings, late_values=ByKey(late)) if late else settings
         values, before = known, values
     unsettled = next(key for key in values | before if values.get(key) != before.get(key))
     raise UsageError(f"${{{unsettled}}} is read by a setting that decides it. Give that a value.")

@@ -248,6 +248,7 @@ def _make_runs(
             make_run = make_run or functools.partial(program_run, repeat, environment)
             for layout, prediction in zip(point.valid, predicted, strict=True):
                 run = with_trackers(make_run(layout, prediction), repeat)
+                run = run.updated(swept=dict(repeat.swept)) if repeat.swept else run
                 _refuse_two_jobs(made.runs.setdefault(run.id, run), run)
                 made.points.setdefault(run.id, (repeat, layout))
     return made

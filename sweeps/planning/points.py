@@ -1,6 +1,7 @@
 """Turn composed points into `Settings`. This is the one place where config becomes dataclasses."""
 
 import functools
+import re
 
 from megasweep.sweeps.config.compose import Grid, Point
 from megasweep.sweeps.config.trees import Tree
@@ -16,10 +17,14 @@ from megasweep.sweeps.spec.axis_flags import overruled_axes
 from megasweep.sweeps.spec.flag_homes import move_flags_home
 from megasweep.sweeps.spec.hardware import detect_hardware
 from megasweep.sweeps.spec.path_flags import with_absolute_paths
-from megasweep.sweeps.spec.settings import Settings
+from megasweep.sweeps.spec.settings import ByKey, Settings
 from megasweep.sweeps.workloads.loading import load_workload
 
 _TRIED_PER_POINT = 10  # rejected and filtered layouts take time too
+# A run always has these among its settings or its columns, and `auto` is filled in there.
+_RECORDED = re.compile(r"(train|parallel|env|workload)\..*|model(\..*)?|gpus|dtype|impl|fp8|hardware")
+    r"(model|train|parallel|env|workload)\..*|gpus|dtype|impl|fp8|hardware|model"
+)
 
 Counted = tuple[Settings, list[Judged]]  # a point, and all of its layouts
 
@@ -64,6 +69,8 @@ def _validated(point: Point, config: Tree) -> Settings:
         config["megatron"] = {**config["megatron"], "args": with_absolute_paths(args)}
     workload = load_workload(config["workload"])
     config = without_rivals(config, point.overridden)
+    swept = {key: value for key, value in point.swept.items() if not _RECORDED.fullmatch(key)}
+    config = {"swept": ByKey(swept)} | config if swept else config
     settings = workload.settled(with_budget(validate(config | {"workload": workload})))
     for key, flag in overruled_axes(settings).items():
         if key in point.overridden:  # a file's value, such as an import's, gives way to the flag

@@ -84,6 +84,8 @@ class Run(Labels, Job):
     emulated_recipe: dict[str, Any] | None  # the recipe, where a CPU emulates it
     start: str | None  # the id of the job that makes its starting checkpoint
     settings: dict[str, Any]  # everything else that decides the result, by config key
+    # What was swept and may not be among those, such as a user's own key or a group's option.
+    swept: dict[str, Any] | None = None
     work: dict[str, Any] | None = None  # equal in runs that can be ranked; None uses `settings`
     peak_tflops: float | None = None
     gpus_per_node: int = 8

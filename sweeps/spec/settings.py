@@ -342,8 +342,8 @@ class WorkloadSettings:
         return ()
 
 
-class LateValues(dict[str, Any]):
-    """The texts that read a run's own axes or seed, by config key. No config can give them."""
+class ByKey(dict[str, Any]):
+    """Values by config key that the planner adds. No config can give this type."""
 
 
 @strict
@@ -379,7 +379,8 @@ class Settings:
     sharding: dict[str, str | list[str] | None]
     trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], Many] = ()
     tracking: Tracking = Tracking()
-    late_values: InstanceOf[LateValues] | None = None
+    late_values: InstanceOf[ByKey] | None = None  # the texts that read a run's own axes or seed
+    swept: InstanceOf[ByKey] | None = None  # see `Run.swept`
 
     def __post_init__(self) -> None:
         if self.image and self.launcher.container == "none":

@@ -19,6 +19,10 @@ from tests.helpers import ROOT, arguments_dump, iteration_line, write
         ("env.NCCL_VERSION=2.10,2.2", "str", {"2.10", "2.2"}),
         ("megatron.args.adam_eps=1e-8,1", "float64", {1e-8, 1.0}),
         ("preset=none,throughput", "str", {"none", "throughput"}),
+        ("train=short,te_convergence", "str", {"short", "te_convergence"}),
+        ("megatron.args.lr=0.1,0.2", "float64", {0.1, 0.2}),
+        ("megatron.args.exit-interval=4,5", "Int64", {4, 5}),
+        ("data.attention_mask=false,true", "boolean", {False, True}),
     ],
 )
 def test_a_swept_setting_is_a_typed_column(tmp_path, override, dtype, values):
@@ -26,6 +30,11 @@ def test_a_swept_setting_is_a_typed_column(tmp_path, override, dtype, values):
     column = runs[override.partition("=")[0]]
     assert (str(column.dtype), set(column)) == (dtype, values)
     assert runs.columns.is_unique
+
+
+def test_a_swept_key_of_the_users_own_is_a_column(tmp_path):
+    runs = sweep(tmp_path, "+heads=2,4", "model.hidden_size=${heads}0").runs
+    assert dict(zip(runs["heads"], runs["model.hidden_size"], strict=True)) == {2: 20, 4: 40}
 
 
 def test_a_setting_that_a_run_lacks_is_empty(tmp_path):
