@@ -259,10 +259,11 @@ tracking: # for trackers=; all stays on this machine unless the last two say oth
 tune: # only for `megasweep tune`
   max_runs: 30 # in the folder, with the repeats
   max_gpu_hours: null # of all attempts in the folder
-  steps: 12 # of each run
-  parallel: 3 # runs at once on Slurm; on one machine they take turns
-  finalists: 3 # the most layouts that are repeated
-  repeats: 3 # the seeds that each of them runs on
+  steps: 12 # of each run, in a search for a layout
+  parallel: 3 # runs at once on Slurm; on one machine only a search for loss shares out the GPUs
+  finalists: 3 # the most layouts or settings that are repeated
+  repeats: auto # the seeds that each of them runs on; auto is 3, or 1 in a search for loss
+  seed: 0 # of Optuna's draws, in a search for loss
 
 sharding: {} # more rules for `explain` and for a T5 encoder, such as embed: dp
 

@@ -1,1 +1,1 @@
-"""The search for the fastest layout: predict, launch, read, repeat."""
+"""The search for the fastest layout, and in loss/ for the lowest loss. They share one loop."""

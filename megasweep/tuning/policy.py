@@ -2,97 +2,26 @@
 
 import math
 import statistics
-import time
 from collections.abc import Collection, Iterator, Set
-from dataclasses import dataclass
-from datetime import datetime
-from enum import StrEnum
 from functools import cached_property
 
 from megasweep.sweeps.prediction.predictor import capacity_gib
-from megasweep.sweeps.spec.records import Job
-from megasweep.sweeps.store.attempts import Attempt, Status, attempts_in
 from megasweep.sweeps.store.folder import SweepFolder
+from megasweep.tuning.budget import (
+    ASSUMED_STARTUP_S,
+    HOUR,
+    MOST_FOR_REPEATS,
+    Budget,
+    Stop,
+    seconds_of,
+)
 from megasweep.tuning.search import SAFE_SHARE, Search
 from megasweep.tuning.space import Space
 from megasweep.tuning.trials import Key, Outcome, Standings, Trial, Trials
 
-_HOUR, _MIB_IN_GIB = 3600, 1024
-_ASSUMED_STARTUP_S = {"cuda": 60, "cpu": 10}  # until a run has shown it
-_MOST_FOR_REPEATS = 1 / 3  # the largest share of the budget that is kept back for repeats
+_MIB_IN_GIB = 1024
+_USUAL_SEEDS = 3
 _REFERENCES_TRIED = 3
-
-
-def _seconds_of(attempt: Attempt) -> float:
-    """Return an attempt's duration. If its supervisor was killed, count until its last output."""
-    record = attempt.read()
-    if record.started_at is None:
-        return 0
-    start = datetime.fromisoformat(record.started_at).timestamp()
-    if record.ended_at:
-        return datetime.fromisoformat(record.ended_at).timestamp() - start
-    return max(attempt.log.stat().st_mtime - start, 0) if attempt.log.exists() else 0
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The runs and GPU-hours that a search has used, has left, and needs for its next run."""
-
-    space: Space
-    trials: Trials
-
-    @property
-    def runs(self) -> int:
-        return len(self.trials.manifest.runs)
-
-    @property
-    def runs_left(self) -> float:
-        return (self.space.job.tune.max_runs or math.inf) - self.runs
-
-    @cached_property
-    def hours(self) -> float:
-        manifest = self.trials.manifest
-        return sum(map(self.hours_of, (*manifest.starts, *manifest.runs)))
-
-    @property
-    def hours_left(self) -> float:
-        return (self.space.job.tune.max_gpu_hours or math.inf) - self.hours
-
-    def hours_of(self, job: Job) -> float:
-        attempts = attempts_in(SweepFolder(self.space.out).home(job))
-        seconds = [_seconds_of(attempt) for attempt in attempts]
-        state = self.trials.found.states[job.id]
-        if state.status == Status.RUNNING and state.slurm_job and state.record.started_at:
-            seconds[-1] = time.time() - datetime.fromisoformat(state.record.started_at).timestamp()
-        return job.gpus * sum(seconds) / _HOUR
-
-    def cost_of(self, option: int, search: Search) -> float:
-        """Return the GPU-hours that a run of this option is expected to take."""
-        job = self.space.job
-        has_basis = job.hardware.has_speeds or self.trials.timed
-        step_s = search.expected_seconds(option) if has_basis else 0
-        return job.gpus[0] * (self._startup_s + job.tune.steps * step_s) / _HOUR
-
-    @cached_property
-    def _startup_s(self) -> float:
-        """The seconds that a run takes beyond its steps."""
-        job = self.space.job
-        seen = [
-            max(_seconds_of(trial.state.attempt) - job.tune.steps * trial.seconds, 0)
-            for trial in self.trials.that(Outcome.TIMED)
-            if trial.state.attempt and trial.seconds
-        ]
-        return statistics.median(seen) if seen else _ASSUMED_STARTUP_S[job.hardware.device]
-
-
-class Stop(StrEnum):
-    SETTLED = "settled"
-    EXHAUSTED = "exhausted"
-    NOTHING_FITS = "nothing_fits"
-    MAX_RUNS = "max_runs"
-    MAX_GPU_HOURS = "max_gpu_hours"
-    SETUP_ERROR = "setup_error"
-    CANCELLED = "cancelled"
 
 
 class Policy:
@@ -112,7 +41,8 @@ class Policy:
         self._again = [key for key in again if key.option not in refused]
         self._tune = space.job.tune
         self._under_way = [trial.key for trial in trials.that(Outcome.UNDER_WAY)]
-        self.budget, self.standings = Budget(space, trials), Standings(trials.timed)
+        self._seeds, self.standings = self._tune.seeds(_USUAL_SEEDS), Standings(trials.timed)
+        self.budget = Budget(self._tune, SweepFolder(space.out), trials)
 
     @cached_property
     def search(self) -> Search:
@@ -190,7 +120,7 @@ class Policy:
             if not self._limit(reference, []):
                 return
         judged = self.standings.judged(self._tune.finalists)
-        for repeat in range(1, self._tune.repeats):
+        for repeat in range(1, self._seeds):
             keys = (Key(e.option, repeat) for e in self.standings.entrants if e in judged)
             yield from (key for key in keys if key not in self._trials.by_key)
 
@@ -213,13 +143,13 @@ class Policy:
         runs_left -= sum(new not in self._trials.by_key for new in (*chosen, key))
         hours_left -= sum(map(self._cost, (*self._under_way, *chosen, key)))
         if spares_repeats and (winner := self.standings.winner):
-            repeats = (tune.finalists + 1) * (tune.repeats - 1)
+            repeats = (tune.finalists + 1) * (self._seeds - 1)
             done = [trial for trial in self._trials if trial.key.repeat]
-            kept = min(repeats, math.floor(_MOST_FOR_REPEATS * (tune.max_runs or 0)))
+            kept = min(repeats, math.floor(MOST_FOR_REPEATS * (tune.max_runs or 0)))
             runs_left -= max(kept - len(done), 0)
             kept_hours = min(
                 repeats * self._cost(Key(winner.option, 1)),
-                _MOST_FOR_REPEATS * (tune.max_gpu_hours or 0),
+                MOST_FOR_REPEATS * (tune.max_gpu_hours or 0),
             )
             hours_left -= max(kept_hours - sum(budget.hours_of(trial.run) for trial in done), 0)
         if runs_left < 0 and key not in self._trials.by_key:
@@ -227,4 +157,21 @@ class Policy:
         return Stop.MAX_GPU_HOURS if hours_left < 0 else None
 
     def _cost(self, key: Key) -> float:
-        return self.budget.cost_of(key.option, self.search) if self._tune.max_gpu_hours else 0
+        """Return the GPU-hours that a run of this option is expected to take."""
+        job = self._space.job
+        if not self._tune.max_gpu_hours:
+            return 0
+        has_basis = job.hardware.has_speeds or self._trials.timed
+        step_s = self.search.expected_seconds(key.option) if has_basis else 0
+        return job.gpus[0] * (self._startup_s + job.tune.steps * step_s) / HOUR
+
+    @cached_property
+    def _startup_s(self) -> float:
+        """The seconds that a run takes beyond its steps."""
+        job = self._space.job
+        seen = [
+            max(seconds_of(trial.state.attempt) - job.tune.steps * trial.seconds, 0)
+            for trial in self._trials.that(Outcome.TIMED)
+            if trial.state.attempt and trial.seconds
+        ]
+        return statistics.median(seen) if seen else ASSUMED_STARTUP_S[job.hardware.device]

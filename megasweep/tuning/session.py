@@ -10,12 +10,14 @@ from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.spec.schedule import full_tokens
 from megasweep.sweeps.store.folder import Manifest, SweepFolder
 from megasweep.terminal import say
+from megasweep.tuning.budget import in_words
+from megasweep.tuning.loop import Ending
 from megasweep.tuning.policy import Policy
 from megasweep.tuning.screening import Screen
 from megasweep.tuning.space import Space
 from megasweep.tuning.summary import Summary, summary_of
 from megasweep.tuning.trials import TrialReader
-from megasweep.tuning.tuner import Ending, Tuner
+from megasweep.tuning.tuner import Tuner
 
 _SCRIPT = "winner.sh"
 
@@ -33,7 +35,7 @@ def tune(space: Space) -> Summary:
             _announce(space)
             ending = Tuner(space, backend, lock, screen).run()
             _record_the_job(space, folder)
-            files = {"report": _report(folder), "script": _script(space, ending)}
+            files = {"report": report_of(folder), "script": _script(space, ending)}
             summary = summary_of(space, ending) | files
     rejected = [
         {"name": space.options[option].name, "reasons": point.reasons}
@@ -55,12 +57,10 @@ def _require_one_run(space: Space) -> None:
 
 def _announce(space: Space) -> None:
     job, limits = space.job, space.job.tune
-    budget = [count(limits.max_runs, "run")] if limits.max_runs else []
-    budget += [f"{limits.max_gpu_hours:g} GPU-hours"] if limits.max_gpu_hours else []
     say(
         f"Searching {count(len(space.options), 'layout')} of {job.model.name} at gpus="
         f"{job.gpus[0]} on {job.hardware.name}, in {space.out}\n"
-        f"Each run takes {limits.steps} steps. The budget is {' and '.join(budget) or 'unlimited'}."
+        f"Each run takes {limits.steps} steps. The budget is {in_words(limits)}."
     )
     if space.cuts:
         say(f"To keep the search small it takes {' '.join(space.cuts)}. KEY=auto undoes each.")
@@ -79,14 +79,14 @@ def _record_the_job(space: Space, folder: SweepFolder) -> None:
         folder.add(Manifest(runs=runs, starts=[], rejected=[]))
 
 
-def _report(folder: SweepFolder) -> str | None:
+def report_of(folder: SweepFolder) -> str | None:
     if not folder.exists():
         return None
     write_report(examine(load(folder.root)), folder.report_path, folder.root.name)
     return str(folder.report_path)
 
 
-def _script(space: Space, ending: Ending) -> str | None:
+def _script(space: Space, ending: Ending[Policy]) -> str | None:
     path = space.out / _SCRIPT
     if not (winner := ending.policy.standings.winner):
         return None

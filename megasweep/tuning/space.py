@@ -310,8 +310,11 @@ def _require_one_job(points: list[Settings], flat: list[dict[str, Any]], keys: l
             shown = ", ".join(values[:_MOST_VALUES]) + ", ..." * (len(values) > _MOST_VALUES)
             raise UsageError(
                 f"tune compares ways to run one job, and {key} has several values: {shown}. "
-                "Tune each on its own, or compare them with `megasweep run`."
+                "Tune each on its own, or compare them with `megasweep run`. With an interval(), "
+                "tune searches for the lowest loss."
             )
+    if points[0].tune.seed:
+        raise UsageError("tune.seed is only for a search for loss, which needs an interval().")
     if chosen := next((s.layouts for s in points if s.layouts != "all"), None):
         raise UsageError(f"tune measures the layouts that layouts={chosen} predicts. Leave it out.")
     if any(settings.repeats > 1 for settings in points):

@@ -13,17 +13,18 @@ from megasweep.sweeps.prediction.predictor import Predictor, capacity_gib
 from megasweep.sweeps.prediction.training import Training
 from megasweep.sweeps.spec.budget import JobCost
 from megasweep.sweeps.spec.schedule import full_steps, full_tokens, job_steps
-from megasweep.tuning.policy import Stop
+from megasweep.tuning.budget import Stop
+from megasweep.tuning.loop import Ending
+from megasweep.tuning.policy import Policy
 from megasweep.tuning.space import Option, Space
 from megasweep.tuning.trials import Entrant, Trial
-from megasweep.tuning.tuner import Ending
 
 Summary = dict[str, Any]
 
 _MIB_IN_GIB = 1024
 
 
-def summary_of(space: Space, ending: Ending) -> Summary:
+def summary_of(space: Space, ending: Ending[Policy]) -> Summary:
     standings = ending.policy.standings
     winner, hardware = standings.winner, space.job.hardware
     gpus = (run.gpu for entrant in standings.entrants for run in entrant.runs)
@@ -111,18 +112,24 @@ def _memory(option: Option, winner: Entrant) -> Summary:
     }
 
 
-def _stop(ending: Ending) -> Summary:
-    policy, state = ending.policy, ending.culprit and ending.culprit.state
-    return {
-        "reason": ending.stop,
+def _stop(ending: Ending[Policy]) -> Summary:
+    policy = ending.policy
+    return stop_of(ending) | {
         "chance_of_better": policy.search.chance_of_better() if ending.trials.timed else None,
         "missing_repeats": policy.missing_repeats,
+    }
+
+
+def stop_of(ending: Ending[Any]) -> Summary:
+    state = ending.culprit and ending.culprit.state
+    return {
+        "reason": ending.stop,
         "cause": state and f"{state.status}: {state.record.cause}",
         "log": state and state.log and str(state.log),
     }
 
 
-def _cost(space: Space, ending: Ending) -> Summary:
+def _cost(space: Space, ending: Ending[Policy]) -> Summary:
     budget, trials = ending.policy.budget, ending.trials
     firsts = [budget.hours_of(trial.run) for trial in trials if not trial.key.repeat]
     each = statistics.mean(firsts) if trials.timed and firsts else None

@@ -14,11 +14,11 @@ from megasweep.analysis.notices import STAND_IN_KERNELS
 from megasweep.sweeps.spec.budget import LONG_DAYS
 from megasweep.sweeps.store.attempts import lacked_host_memory
 from megasweep.terminal import print_table, say
-from megasweep.tuning.policy import Stop
+from megasweep.tuning.budget import Stop
 from megasweep.tuning.summary import Summary
 from megasweep.tuning.trials import Outcome
 
-_WHY = {
+WHY = {
     Stop.SETTLED: "no untried layout is likely to be faster",
     Stop.EXHAUSTED: "every layout has been tried",
     Stop.NOTHING_FITS: "no untried layout is predicted to fit. Try more GPUs",
@@ -48,7 +48,7 @@ def print_summary(summary: Summary) -> None:
             say(f"{run['status']}{note}: {run['name']}")
             if run["outcome"] == Outcome.FAILED or lacked_host_memory(run["status"], run["cause"]):
                 say(f"  {run['cause'] or 'it logged no step time'}\n  log: {run['log'] or 'none'}")
-    lines = [*_winner(summary), *_stop(summary["stop"]), _cost(summary)]
+    lines = [*_winner(summary), *stop_lines(summary["stop"], WHY), _cost(summary)]
     if summary["winner"]:
         lines += _parity(summary["parity"])
     files = {"Report": summary["report"], "The winner's script, at full length": summary["script"]}
@@ -118,11 +118,11 @@ def _memory(memory: Summary) -> str:
     )
 
 
-def _stop(stop: Summary) -> list[str]:
-    lines = [f"Stopped because {_WHY[stop['reason']]}."]
+def stop_lines(stop: Summary, why: dict[Stop, str]) -> list[str]:
+    lines = [f"Stopped because {why[stop['reason']]}."]
     if stop["cause"]:
         return [*lines, f"  {stop['cause']}", f"  log: {stop['log'] or 'none'}"]
-    if chance := round(stop["chance_of_better"] or 0, 3):
+    if chance := round(stop.get("chance_of_better") or 0, 3):
         lines.append(
             f"  The likeliest untried one has a predicted {percent(chance)} chance to win."
         )
@@ -135,12 +135,12 @@ def _cost(summary: Summary) -> str:
     cost, unit = summary["cost"], "process-hours" if summary["device"] == "cpu" else "GPU-hours"
     grid = f"The full grid is {count(cost['layouts'], 'run')}"
     if hours := cost["full_grid_gpu_hours_predicted"]:
-        grid += f", or a predicted {_hours(hours)} {unit} at the same cost for each"
+        grid += f", or a predicted {hours_text(hours)} {unit} at the same cost for each"
     tried = f"{count(cost['runs'], 'run')} of {count(cost['layouts_tried'], 'layout')}"
-    return f"Cost: {tried}, and a measured {_hours(cost['gpu_hours'])} {unit}. {grid}."
+    return f"Cost: {tried}, and a measured {hours_text(cost['gpu_hours'])} {unit}. {grid}."
 
 
-def _hours(hours: float) -> str:
+def hours_text(hours: float) -> str:
     return number(hours, ",.0f" if hours >= 10 else ".2g")
 
 

@@ -30,6 +30,10 @@ _WITHOUT_START = start_failure(Record(status=Status.FAILED, cause=""))
 class Outcome(StrEnum):
     UNDER_WAY = "under_way"
     TIMED = "timed"
+    # These three are the answers in a search for loss.
+    FINISHED = "finished"
+    PRUNED = "pruned"
+    DIVERGED = "diverged"
     OUT_OF_MEMORY = "out_of_memory"
     FAILED = "failed"
     # These two say nothing about the layout.
@@ -38,7 +42,7 @@ class Outcome(StrEnum):
 
 
 class Key(NamedTuple):
-    option: int
+    option: int  # the layout, or in a search for loss the candidate
     repeat: int
 
 
@@ -101,6 +105,12 @@ class Trials:
 
     def that(self, outcome: Outcome) -> list[Trial]:
         return [trial for trial in self if trial.outcome == outcome]
+
+    @property
+    def have_trained(self) -> bool:
+        """Whether some run has shown that the set-up works."""
+        answers = (Outcome.TIMED, Outcome.FINISHED, Outcome.PRUNED, Outcome.DIVERGED)
+        return any(trial.outcome in answers for trial in self)
 
     @cached_property
     def timed(self) -> dict[int, list[Trial]]:

@@ -1,129 +1,37 @@
-"""The loop of a search: read the folder, launch what the policy asks for, and wait."""
+"""The search for a layout, as the loop sees it."""
 
-import time
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
-from megasweep.analysis.formats import count
-from megasweep.launchers.slurm.control import (
-    cancel_jobs,
-    cancel_stranded,
-    settle,
-    shared_setup_error,
-)
 from megasweep.launching.backends import Backend
-from megasweep.launching.following import LONGEST_PAUSE_S, pauses
-from megasweep.launching.launch import launch_missing
-from megasweep.launching.progress import cause_and_log
-from megasweep.sweeps.store.attempts import Status
+from megasweep.sweeps.planning.plan import Plan
 from megasweep.sweeps.store.folder import Manifest, SweepFolder
-from megasweep.terminal import say
-from megasweep.tuning.policy import Budget, Policy, Stop
+from megasweep.tuning.loop import Loop
+from megasweep.tuning.policy import Policy
 from megasweep.tuning.screening import Screen
 from megasweep.tuning.space import Space
 from megasweep.tuning.trials import Key, Outcome, Trial, TrialReader, Trials
 
-_TRIES = 2  # how often one command launches a run that keeps being lost
 _MOST_CHECKED_AHEAD = 250
 
 
-class Ending(NamedTuple):
-    trials: Trials
-    policy: Policy
-    stop: Stop
-    culprit: Trial | None = None  # the run that shows the set-up error, or that was cancelled
-
-
-class Tuner:
-    """Runs a search in a sweep folder whose lock the caller holds."""
-
+class Tuner(Loop[Policy]):
     def __init__(
         self, space: Space, backend: Backend, lock: int, screen: Screen | None = None
     ) -> None:
+        self._space, self._reader = space, TrialReader(space)
         self._screen, self._refusals_saved = screen or Screen(space), 0
-        self._space, self._backend, self._lock = space, backend, lock
-        launcher = space.job.launcher
         # Local runs on other GPUs would still share the host, its links and its power.
-        at_once = 1 if launcher.name == "local" else space.job.tune.parallel
-        self._slots = min(at_once, launcher.max_parallel or at_once)
-        self._folder, self._reader = SweepFolder(space.out), TrialReader(space)
-        self._launches: Counter[Key] = Counter()
-        self._awaited: set[Key] = set()
-        self._is_out_of_hours = False
-        trials = self._read()
-        trials.found.require_slurm()
-        self._awaited = {trial.key for trial in trials.that(Outcome.UNDER_WAY)}
-        # If no run has ever taken a step, the user may have fixed the set-up since.
-        has_worked = trials.that(Outcome.TIMED)
-        self._second_chances = {t.key for t in trials if t.never_stepped and not has_worked}
-        if trials.by_key:
-            say(f"Carrying on from {count(len(trials.by_key), 'earlier run')}.")
+        at_once = 1 if space.job.launcher.name == "local" else space.job.tune.parallel
+        super().__init__(space.job, SweepFolder(space.out), backend, lock, at_once)
 
-    def run(self) -> Ending:
-        while True:
-            trials = self._read()
-            under_way = trials.that(Outcome.UNDER_WAY)
-            refused = self._screen.refused.keys()
-            policy = Policy(self._space, trials, self._to_retry(trials), refused)
-            if halt := self._reason_to_stop(trials):
-                self._cancel(trials)
-                return Ending(trials, policy, *halt)
-            free = 0 if self._is_out_of_hours else self._slots - len(under_way)
-            if keys := policy.next_runs(free):
-                if self._pass_screen(keys, policy, trials):
-                    self._launch(keys, policy.budget.hours_left)
-            elif under_way:
-                self._wait(trials)
-            else:
-                stop = Stop.MAX_GPU_HOURS if self._is_out_of_hours else policy.stop()
-                return Ending(trials, policy, stop)
+    def _trials(self) -> Trials:
+        return self._reader.read()
 
-    def _read(self) -> Trials:
-        """Read the trials. While Slurm does not answer, wait, or its jobs would look lost."""
-        trials = self._reader.read()
-        if self._awaited and trials.found.slurm_error:
-            say(f"{trials.found.slurm_error} Still trying.")
-            while trials.found.slurm_error:
-                time.sleep(LONGEST_PAUSE_S)
-                trials = self._reader.read()
-        for trial in trials:
-            if trial.key in self._awaited and trial.outcome != Outcome.UNDER_WAY:
-                self._awaited.remove(trial.key)
-                self._say_outcome(trial)
-        return trials
-
-    def _to_retry(self, trials: Trials) -> list[Key]:
-        return [
-            trial.key
-            for trial in trials
-            if (trial.outcome == Outcome.LOST and self._launches[trial.key] < _TRIES)
-            or (trial.key in self._second_chances and trial.never_stepped)
-        ]
-
-    def _reason_to_stop(self, trials: Trials) -> tuple[Stop, Trial] | None:
-        """Return why to stop, and the run that shows it, if this command's runs give a reason."""
-        ours = [trial for trial in trials if self._launches[trial.key]]
-        given_up = [t for t in trials.that(Outcome.LOST) if self._launches[t.key] >= _TRIES]
-        limit = self._space.job.launcher.stop_after_failures
-        if without_start := [trial for trial in given_up if trial.lacks_start]:
-            return Stop.SETUP_ERROR, without_start[0]
-        if limit and not trials.that(Outcome.TIMED):
-            if shared_setup_error([trial.state for trial in ours], limit):
-                return Stop.SETUP_ERROR, next(t for t in ours if t.state.status.has_ended)
-            if len(given_up) >= limit:
-                return Stop.SETUP_ERROR, given_up[0]
-        # Slurm drops the runs of a start that has failed, though it may be queued again by now.
-        starting = {s.id for s in trials.manifest.starts if trials.found.states[s.id].slurm_job}
-        for trial in ours:
-            is_cancelled = trial.state.status == Status.CANCELLED
-            if is_cancelled and trial.run.start not in starting and not self._is_out_of_hours:
-                return Stop.CANCELLED, trial
-        return None
+    def _policy(self, trials: Trials, again: list[Key]) -> Policy:
+        return Policy(self._space, trials, again, self._screen.refused.keys())
 
     def _pass_screen(self, keys: Sequence[Key], policy: Policy, trials: Trials) -> bool:
-        """Return whether Megatron accepts these runs. After a refusal, check the next ones too."""
+        """After a refusal, check the layouts that may come next too."""
         screen, timed = self._screen, {trial.key.option for trial in trials.that(Outcome.TIMED)}
         screen.check(key.option for key in keys if key.option not in timed)
         has_passed = not any(key.option in screen.refused for key in keys)
@@ -135,43 +43,12 @@ class Tuner:
             self._refusals_saved = len(screen.refused)
         return has_passed
 
-    def _launch(self, keys: Sequence[Key], hours_left: float) -> None:
-        plans = [self._space.short_plan(*key) for key in keys]
-        starts = {start.id: start for plan in plans for start in plan.starts}
-        runs = [plan.runs[0] for plan in plans]
-        plan = replace(
-            plans[0], runs=runs, starts=[*starts.values()], rejected=[], skip_oversized=False
-        )
-        for key in keys:
-            say(f"{time.strftime('%H:%M:%S')} launching {self._name(key)}")
-        self._launches.update(keys)
-        self._awaited.update(keys)
-        self._second_chances.difference_update(keys)
-        launch_missing(plan, self._backend, self._lock, hours_left)
+    def _plan(self, key: Key) -> Plan:
+        return self._space.short_plan(*key)
 
-    def _wait(self, trials: Trials) -> None:
-        """Wait until a run ends."""
-        before, pause = len(trials.that(Outcome.UNDER_WAY)), pauses()
-        while len(trials.that(Outcome.UNDER_WAY)) == before:
-            cancel_stranded(self._folder, trials.manifest, trials.found)
-            if Budget(self._space, trials).hours_left <= 0 and not self._is_out_of_hours:
-                self._is_out_of_hours = True
-                self._cancel(trials)
-            time.sleep(next(pause))
-            trials = self._read()
-        if trials.found.batches and trials.that(Outcome.LOST):
-            settle(self._folder)  # while Slurm still knows why
+    def _option_name(self, option: int) -> str:
+        return self._space.options[option].name
 
-    def _cancel(self, trials: Trials) -> None:
-        cancel_jobs(str(batch.job_id) for batch in reversed(trials.found.active))
-
-    def _name(self, key: Key) -> str:
-        again = f" (repeat {key.repeat})" if key.repeat else ""
-        return self._space.options[key.option].name + again
-
-    def _say_outcome(self, trial: Trial) -> None:
-        state, unit = trial.state, "ms a CPU step" if trial.run.device == "cpu" else "ms a step"
-        outcome = f"{1000 * trial.seconds:,.1f} {unit}" if trial.seconds else str(state.status)
-        say(f"{time.strftime('%H:%M:%S')} {outcome}: {self._name(trial.key)}")
-        if state.record.cause:
-            say(cause_and_log(state))
+    def _result(self, trial: Trial) -> str | None:
+        unit = "ms a CPU step" if trial.run.device == "cpu" else "ms a step"
+        return f"{1000 * trial.seconds:,.1f} {unit}" if trial.seconds else None

@@ -16,7 +16,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig
@@ -118,8 +118,12 @@ class Grid:
         if not isinstance(limit, int | float) or not 1 <= limit < 2**62:
             raise UsageError(f"max_points={limit} is not valid: it should be a positive integer.")
         self.limit = int(limit)
-        self._axes = [elements(override, at_most=self.limit + 1) for override in overrides]
+        self.overrides = overrides
         self._keys = [override.key_or_group for override in overrides]
+
+    @functools.cached_property
+    def _axes(self) -> list[list[Override]]:
+        return [elements(override, at_most=self.limit + 1) for override in self.overrides]
 
     @property
     def size(self) -> int:
@@ -127,7 +131,7 @@ class Grid:
         return math.prod(map(len, self._axes))
 
     def points(self) -> Iterator[Point]:
-        return map(self._point, itertools.product(*self._axes))
+        return map(self.point, itertools.product(*self._axes))
 
     def sample(self, matters: Callable[[str], bool]) -> tuple[Iterator[Point], int]:
         """Return the points over the keys that matter, and how many points each stands for."""
@@ -140,11 +144,11 @@ class Grid:
             return is_read or matters(key) or self._groups.selects_option(override)
 
         axes = [axis if is_kept(axis[0]) else axis[:1] for axis in self._axes]
-        return map(self._point, itertools.product(*axes)), self.size // math.prod(map(len, axes))
+        return map(self.point, itertools.product(*axes)), self.size // math.prod(map(len, axes))
 
     def warnings(self) -> list[str]:
         """Name the words that may be misread, and the options that the primary config overruled."""
-        given = {axis[0].key_or_group for axis in self._axes}
+        given = set(self._keys)
         return take_warnings() + [
             f"{option} does not decide {', '.join(keys)}, which the config file sets itself. "
             "Override each by its key, or delete it from the file."
@@ -168,7 +172,8 @@ class Grid:
             raise
 
     @own_hydra()
-    def _point(self, overrides: Sequence[Override]) -> Point:
+    def point(self, overrides: Sequence[Override]) -> Point:
+        """Compose the point that has one plain override for each of the grid's."""
         tree, choices, in_files = self._composed(overrides)
         if in_files or self._typed_for_hydra:
             typed = self._typed_for_hydra
@@ -208,7 +213,7 @@ class Grid:
         train = tree.get("train")
         if not isinstance(train, dict) or train.get("global_batch_size") != "auto":
             return tree
-        swept = [o.value() for axis in self._axes if axis[0].key_or_group == "gpus" for o in axis]
+        swept = [e.value() for o in self.overrides if o.key_or_group == "gpus" for e in elements(o)]
         most = max(map(int, re.findall(r"[1-9]\d*", str([tree.get("gpus"), swept]))), default=1)
         return tree | {"train": train | {"global_batch_size": AutomaticBatch.covering(most)}}
 
@@ -254,7 +259,10 @@ def elements(override: Override, at_most: int | None = None) -> list[Override]:
     if not override.is_sweep_override():
         return [override]
     if not override.is_discrete_sweep():
-        raise UsageError(f"{override.input_line} is continuous. List values, or use range().")
+        raise UsageError(
+            f"{override.input_line} is continuous. `megasweep tune` searches it for the lowest "
+            "loss; for a grid, list values or use range()."
+        )
     values = list(itertools.islice(override.sweep_iterator(), at_most))
     if not values:
         raise UsageError(f"{override.input_line} has no values, so the sweep is empty.")
@@ -263,7 +271,13 @@ def elements(override: Override, at_most: int | None = None) -> list[Override]:
 
 def first_point(loader: Loader, lines: Sequence[str]) -> list[str]:
     """Give each swept key its first value, for the parts of Hydra that take one config."""
-    swept = {o.input_line: str(elements(o, 1)[0].input_line) for o in parse(loader, lines)}
+
+    def first(override: Override) -> Override:
+        sweep = override.value()
+        is_interval = isinstance(sweep, IntervalSweep)
+        return with_value(override, sweep.start) if is_interval else elements(override, 1)[0]
+
+    swept = {o.input_line: str(first(o).input_line) for o in parse(loader, lines)}
     return [swept.get(line, line) for line in lines]
 
 

@@ -322,7 +322,11 @@ class Tune:
     steps: Annotated[int, Field(ge=4, le=10**6), Number]  # the first two are never timed
     parallel: Positive
     finalists: Positive
-    repeats: Annotated[int, Field(gt=0, le=100), Number]
+    repeats: Annotated[int, Field(gt=0, le=100), Number] | Literal["auto"]
+    seed: Count = 0
+
+    def seeds(self, usual: int) -> int:
+        return usual if self.repeats == "auto" else self.repeats
 
 
 @strict

@@ -1,0 +1,1 @@
+"""The search for the lowest loss: ask Optuna, train, tell it the result, repeat."""
