@@ -17,8 +17,8 @@ from megasweep.analysis.logs.parallel import read_all
 from megasweep.analysis.notices import stand_in_notices
 from megasweep.analysis.runs.baselines import read_baseline
 from megasweep.analysis.runs.columns import RECORD_COLUMNS, RUN_COLUMNS, STEP_COLUMNS
-from megasweep.analysis.runs.full_job import checked_job, measure_job
 from megasweep.analysis.runs.event_runs import event_runs
+from megasweep.analysis.runs.full_job import checked_job, measure_job
 from megasweep.analysis.runs.gpus import peak_of
 from megasweep.analysis.runs.log_runs import names_for, runs_in
 from megasweep.analysis.runs.measurements import LoadedRun, measure

@@ -6,6 +6,7 @@ from pathlib import Path
 from megasweep.analysis.study.points import DIVERGED, FINISHED, Point
 from megasweep.sweeps.errors import UsageError, either
 from megasweep.sweeps.measured.table import Cells, number, read_table
+from megasweep.sweeps.spec.fields import SUFFIXES
 
 _TITLES = {
     "params": ("params", "parameters"),
@@ -58,8 +59,8 @@ def _point(row: Cells, titles: dict[str, str], name: str) -> Point:
     are_seeds = "seed" in titles or bool(lr and batch)
     return Point(
         name=name,
-        params=_positive(row, titles["params"]),
-        tokens=_positive(row, titles["tokens"]),
+        params=_positive(row, titles["params"], is_size=True),
+        tokens=_positive(row, titles["tokens"], is_size=True),
         lr=lr,
         batch=batch,
         loss=loss,
@@ -69,10 +70,12 @@ def _point(row: Cells, titles: dict[str, str], name: str) -> Point:
     )
 
 
-def _positive(row: Cells, title: str, most: float = _LARGEST) -> float:
+def _positive(row: Cells, title: str, most: float = _LARGEST, *, is_size: bool = False) -> float:
+    """A size may be written as people say it: 125M or 2.5B."""
     cell = row.record[title]
+    factor = SUFFIXES.get(cell[-1:].upper(), 1) if is_size else 1
     try:
-        value = number(cell, row.has_decimal_commas)
+        value = factor * number(cell[:-1].strip() if factor > 1 else cell, row.has_decimal_commas)
     except ValueError:
         value = math.nan
     if not 1 / _LARGEST < value < most:

@@ -22,8 +22,8 @@ from megasweep.sweeps.workloads.loading import load_workload
 
 _TRIED_PER_POINT = 10  # rejected and filtered layouts take time too
 # A run always has these among its settings or its columns, and `auto` is filled in there.
-_RECORDED = re.compile(r"(train|parallel|env|workload)\..*|model(\..*)?|gpus|dtype|impl|fp8|hardware")
-    r"(model|train|parallel|env|workload)\..*|gpus|dtype|impl|fp8|hardware|model"
+_RECORDED = re.compile(
+    r"(train|parallel|env|workload)\..*|model(\..*)?|gpus|dtype|impl|fp8|hardware"
 )
 
 Counted = tuple[Settings, list[Judged]]  # a point, and all of its layouts

@@ -60,7 +60,10 @@ def test_sizes_may_be_written_as_people_say_them():
         ("", "no row of titles"),
         ("params,tokens,loss\n", "has 0 rows"),
         ("params,tokens,lr\n1,2,3\n", "no column called loss"),
-        ("params,tokens,loss\n1e8,2e9,3\n-1,2e9,3\n", "Row 2 of runs.csv, below the titles: params"),
+        (
+            "params,tokens,loss\n1e8,2e9,3\n-1,2e9,3\n",
+            "Row 2 of runs.csv, below the titles: params",
+        ),
         ("params,tokens,loss\n1e8,,3\n", "tokens is ''"),
         ("params,tokens,loss\n1e8,inf,3\n", "tokens is 'inf'"),
         ("params,tokens,loss\n1e8,2e9,good\n", "loss is 'good'"),
