@@ -69,9 +69,12 @@ def _records(path: Path) -> Iterator[bytes]:
         while left:
             length = _HEADER.unpack(file.read(_HEADER.size))[0] if left >= _HEADER.size else 0
             left -= _HEADER.size + length + _FOOTER_BYTES
-            if not length or left < 0:  # a crash on NFS leaves zeros
+            if not length or left < 0:
                 raise EOFError
-            yield file.read(length + _FOOTER_BYTES)[:length]
+            record = file.read(length + _FOOTER_BYTES)
+            if not any(record[length:]):  # a crash on NFS leaves zeros, also within a record
+                raise EOFError
+            yield record[:length]
 
 
 def _logged(path: Path) -> _Logged:

@@ -116,7 +116,7 @@ def _losses(launch: Launch) -> Iterator[tuple[float, float]]:
 
 def _names(folders: list[Path]) -> dict[Path, str]:
     """Name each folder from the one that holds them all."""
-    root = os.path.commonpath([folder.parent for folder in folders] or ["/"])
+    root = os.path.commonpath([folder.parent for folder in folders] or [Path("/")])
     return {folder: printable(str(folder.relative_to(root))) for folder in folders}
 
 

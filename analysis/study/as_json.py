@@ -78,7 +78,9 @@ def _laws(laws: Laws) -> dict[str, Any]:
 
 
 def _power_law(law: PowerLaw | None) -> dict[str, Any] | None:
-    return law and {
+    if law is None:
+        return None
+    return {
         "coefficient": law.coefficient,
         "params_exponent": law.exponents[0],
         "tokens_exponent": law.exponents[1],

@@ -96,10 +96,20 @@ def _vertex(
     of_slopes = covariance[1 : 1 + count, 1 : 1 + count]
     errors = np.sqrt(np.diag(inverse @ of_slopes @ inverse))
     floor = terms[0] + slopes @ place + place @ curvature @ place / 2
-    # A steep wall on one side would otherwise dig the minimum far below anything measured.
-    deepest = -float(np.sort(excess)[min(2 * count - 1, len(excess) - 1)]) / 2
+    deepest = -_most_gained(excess, count)
     by_axis = (dict(zip(curved, map(float, own), strict=True)) for own in (place, errors))
     return next(by_axis), next(by_axis), float(np.clip(floor, deepest, -deepest))
+
+
+def _most_gained(excess: Floats, axes: int) -> float:
+    """Return how far the minimum can lie below the best point, going by the points around it.
+
+    A steep wall on one side would otherwise dig it far below anything measured. Where it lies
+    midway between points they are level, and only the next one out shows the slope.
+    """
+    ordered = np.sort(excess)
+    around, next_out = (float(ordered[min(n, len(ordered) - 1)]) for n in (2 * axes - 1, 2 * axes))
+    return max(around / 2, next_out * axes / 4 if next_out < _FAR else 0)
 
 
 def _weighted_fit(design: Floats, excess: Floats) -> tuple[Floats, Floats]:
@@ -122,7 +132,7 @@ def _weighted_fit(design: Floats, excess: Floats) -> tuple[Floats, Floats]:
         if len(nearest) == 2 * design.shape[1]:
             missed = np.median(abs(design @ terms - excess)[nearest])
             noise = max(_LEAST_NOISE, 2 * float(missed))
-    return terms, np.linalg.pinv(weighted.T @ weighted)
+    return terms, np.linalg.pinv(weighted.T @ weighted).astype(float)
 
 
 def _reach(x: Floats) -> tuple[Floats, Floats]:

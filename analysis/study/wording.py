@@ -71,9 +71,9 @@ def best_columns(ladder: Ladder) -> dict[str, list[str]]:
 def warnings(ladder: Ladder) -> Iterator[str]:
     """Yield what makes a best setting doubtful."""
     for axis, name in AXES.items():
-        edges = grouped(ladder.rungs, lambda r, a=axis: (best := r.optimum(a)) and best.edge)
+        edges = [(rung, best.edge) for rung in ladder.rungs if (best := rung.optimum(axis))]
         for edge, wider in (("lowest", "lower"), ("highest", "higher")):
-            if rungs := edges.get(edge):
+            if rungs := [rung for rung, own in edges if own == edge]:
                 is_all = len(rungs) == len(ladder.rungs) > 1
                 where = "every size and budget" if is_all else _some(list(map(rung_name, rungs)))
                 yield f"The best {name} is on the grid's edge at {where}. Add {wider} values."

@@ -273,9 +273,9 @@ def first_point(loader: Loader, lines: Sequence[str]) -> list[str]:
     """Give each swept key its first value, for the parts of Hydra that take one config."""
 
     def first(override: Override) -> Override:
-        sweep = override.value()
-        is_interval = isinstance(sweep, IntervalSweep)
-        return with_value(override, sweep.start) if is_interval else elements(override, 1)[0]
+        if isinstance(sweep := override.value(), IntervalSweep):
+            return with_value(override, sweep.start)
+        return elements(override, 1)[0]
 
     swept = {o.input_line: str(first(o).input_line) for o in parse(loader, lines)}
     return [swept.get(line, line) for line in lines]

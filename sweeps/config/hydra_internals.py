@@ -16,7 +16,7 @@ from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
-from hydra.core.default_element import ResultDefault
+from hydra.core.default_element import GroupDefault, ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.plugins.completion_plugin import DefaultCompletionPlugin
@@ -132,9 +132,19 @@ class ConfigGroups:
                     self.overruled[str(option.input_line)] = self._overruled(option, defaults)
             files = (self._file(d) for d in defaults if not _OF_HYDRA.match(str(d.config_path)))
             tree: Tree = functools.reduce(trees.merged, files, {})
-            hydra = given_in_files(tree.pop("hydra", None), choices)
+            hydra = given_in_files(tree.pop("hydra", None), choices | self._sweeper_in(defaults))
             self._merged[key] = Merged(tree, choices, hydra)
         return self._merged[key]
+
+    def _sweeper_in(self, defaults: list[ResultDefault]) -> Choices:
+        """Return the sweeper that an option's file asks for. The primary config's would hide it."""
+        files = filter(None, (self._repo.load_config(str(d.config_path)) for d in defaults))
+        return {
+            "hydra/sweeper": str(entry.value)
+            for file in files
+            for entry in file.defaults_list or ()
+            if isinstance(entry, GroupDefault) and entry.group == "/hydra/sweeper"
+        }
 
     def _overruled(self, option: Override, defaults: list[ResultDefault]) -> list[str]:
         chosen: Tree = {}

@@ -11,8 +11,9 @@ import pytest
 from megasweep import UsageError
 from megasweep.analysis.traces import profiles
 from megasweep.cli import main
-from megasweep.launchers.command.nsys import require_nsys
+from megasweep.launchers.command.nsys import check_nsys, under_nsys
 from megasweep.launchers.command.trainer_command import TrainerCommand
+from megasweep.sweeps.megatron.profiler_flags import TOOL_SETTING
 from megasweep.sweeps.planning.plan import plan
 from megasweep.sweeps.planning.profile_run import plan_profile
 from megasweep.sweeps.store.folder import SweepFolder
@@ -100,25 +101,53 @@ def test_the_winner_goes_to_slurm_under_nsys(capsys):
     assert sorted(Path("out/runs").rglob("*")) == before
 
 
-def test_a_missing_nsys_is_named_before_a_local_launch_and_in_a_job(tmp_path):
-    planned = plan(["hardware=h100", NSYS, f"env.PATH={tmp_path}"])
-    with pytest.raises(UsageError, match="nsys is not on the PATH"):
-        require_nsys(planned.runs)
+def in_a_job(run, path):
+    command = under_nsys(run, ["/bin/echo", "trained"])
+    return subprocess.run(
+        command, executable="/bin/sh", env={"PATH": path}, capture_output=True, text=True
+    )
+
+
+def test_without_nsys_a_sweep_warns_and_trains(tmp_path):
+    planned, said = plan(["hardware=h100", NSYS, f"env.PATH={tmp_path}"]), []
+    check_nsys(planned.runs, said.append)
+    assert "nsys is not on the PATH" in said[0]
     trainer = TrainerCommand(SweepFolder(planned.out), planned.launcher, None)
     assert "nsys profile" not in " ".join(trainer.command(planned.starts[0]))
-    command = trainer.command(planned.runs[0])
-    job = subprocess.run(
-        command, executable="/bin/sh", env=planned.runs[0].env, capture_output=True
-    )
+    assert "nsys profile" in " ".join(trainer.command(planned.runs[0]))
+    job = in_a_job(planned.runs[0], str(tmp_path))
+    assert job.returncode == 0
+    assert re.fullmatch("megasweep: nsys is not on the PATH.*\ntrained\n", job.stdout)
+
+
+def test_without_nsys_a_profile_is_refused_before_a_local_launch_and_in_a_job(tmp_path):
+    (run,) = plan(["hardware=h100", NSYS, f"env.PATH={tmp_path}"]).runs
+    short = run.updated(settings=run.settings | {TOOL_SETTING: "nsys"})
+    with pytest.raises(UsageError, match="nsys is not on the PATH"):
+        check_nsys([short], print)
+    job = in_a_job(short, str(tmp_path))
     assert job.returncode == 127
-    assert b"nsys is not on the PATH" in job.stdout
+    assert "nsys is not on the PATH" in job.stdout
+    assert "trained" not in job.stdout
+
+
+def test_a_run_whose_trace_is_missing_is_named():
+    traced()
+    assert "no trace in the run&#39;s folder" in page()
+
+
+def test_a_copy_under_the_profiler_is_no_rival():
+    runs = sweep(Path("out #1"), "gpus=2", "parallel.pp=1", f"{ARGS}profile=false,true").runs
+    ranked = runs.dropna(subset="rank")
+    assert (len(runs), sorted(ranked["rank"])) == (4, [1, 2])
+    assert not ranked["megatron.args.profile"].any()
+    assert "only repeats another under a profiler" in page()
 
 
 def test_an_exported_script_keeps_its_traces_in_its_own_folder(capsys):
     assert main(["export", "hardware=h100", NSYS]) == 0
-    assert re.search(
-        r'nsys profile .*--output="\$run_dir/nsys-%h" \\\n.*torchrun', capsys.readouterr().out
-    )
+    line = r'nsys profile .*--output=.*"\$0".*/nsys-%h".* "\$run_dir" \\\n.*torchrun'
+    assert re.search(line, capsys.readouterr().out)
     assert main(["export", "hardware=h100", *TORCH, MEMORY]) == 0
     script = capsys.readouterr().out
     assert '--tensorboard-dir "$run_dir"/tensorboard' in script
@@ -151,7 +180,8 @@ def test_a_profile_that_would_crash_is_rejected(overrides, words):
     [
         (TORCH[1:], "does nothing without"),
         ([*TORCH, "train.train_iters=11"], "no trace is written"),
-        ([*TORCH, f"{ARGS}profile_ranks=[0,1]"], "no such rank"),
+        ([*TORCH, "train.train_iters=12", f"{ARGS}profile_ranks=[0,1]"], "no such rank"),
+        (TORCH, "can also slow the steps after its trace"),
         ([MEMORY], "no step time"),
     ],
 )

@@ -20,7 +20,7 @@ def modules(names: Collection[str]) -> list[str]:
 def wandb_mode(tracking: Mapping[str, Any], variables: Mapping[str, str]) -> str | None:
     """None leaves it to W&B, which goes online."""
     chosen = tracking["wandb_mode"] or variables.get("WANDB_MODE")
-    return chosen or tracking["wandb_default_mode"]  # type: ignore[no-any-return]
+    return chosen or tracking["wandb_default_mode"]
 
 
 def mlflow_uri(tracking: Mapping[str, Any], variables: Mapping[str, str], sweep_dir: Path) -> str:

@@ -94,8 +94,9 @@ def _distribution(one: Dimension) -> "optuna.distributions.BaseDistribution":
 
 
 def _to_optuna(one: Dimension, values: Values) -> Value:
-    is_index = not isinstance(one, Interval) and one.is_ordered
-    return list(one.options).index(values[one.key]) if is_index else values[one.key]
+    if isinstance(one, Interval) or not one.is_ordered:
+        return values[one.key]
+    return list(one.options).index(values[one.key])
 
 
 def _from_optuna(one: Dimension, value: Any) -> Value:

@@ -1,5 +1,6 @@
 import math
 import re
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -19,16 +20,19 @@ SHAPE = {
     "global_batch_size": 8,
     "train_iters": 100,
     "eval_iters": 2,
+    "untie_embeddings_and_output_weights": False,
 }
 
 
-def run(name, gap=0.0, *, validation=None, losses=None, **arguments):
-    end = DONE
+def run(name, gap=0.0, *, validation=None, losses=None, end=DONE, **arguments):
     if validation:
         values = f"lm loss value: {validation:E} | lm loss PPL: 7.0"
         end += f" validation loss at iteration 100 on validation set | {values} | \n"
     losses = curve(gap) if losses is None else losses
-    return log(f"logs/{name}.log", losses, end=end, **SHAPE | arguments)
+    path, samples = log(f"logs/{name}.log", losses, end=end, **SHAPE | arguments), count(8, 8)
+    text = re.sub(r"(?<=consumed samples:) +8", lambda _: f" {next(samples)}", path.read_text())
+    path.write_text(text)
+    return path
 
 
 def text_of(path):
@@ -73,8 +77,7 @@ def test_only_runs_of_equal_tokens_size_and_data_are_rivals():
 @pytest.mark.slow
 def test_a_run_that_was_cut_short_is_never_the_best():
     run("whole", lr=1e-3)
-    log("logs/cut.log", curve(-0.3)[:60], end="", **SHAPE | {"lr": 2e-3})
-    cut = Path("logs/cut.log")
+    cut = run("cut", losses=curve(-0.3)[:60], end="", lr=2e-3)
     cut.write_text(cut.read_text().replace("/      60", "/     100"))
     assert [best["lr"] for best in studied("logs")["best"]] == [1e-3]
 
@@ -93,7 +96,7 @@ def test_the_report_of_a_sweep_over_rates_leads_with_the_loss():
 @pytest.mark.slow
 def test_layouts_of_one_training_keep_their_verdict_and_their_race():
     for lr in (1e-3, 2e-3):
-        run(f"whole{lr}", lr, lr=lr)
+        run(f"whole{lr}", lr, lr=lr, data_parallel_size=2)
         run(f"split{lr}", lr + 0.2 * (lr == 2e-3), lr=lr, ms=50.0, **TP2)
     assert main(["report", "logs"]) == 0
     text = text_of("report.html")
@@ -124,8 +127,8 @@ def test_a_real_ladder_trains_on_text_and_ends_in_its_report():
     runs = load("ladder").runs
     lost = runs[runs["train.lr"] == 3]
     assert list(lost.status) == ["diverged"] * 3
-    steps = {run.run_id: run.settings["train.train_iters"] for run in plan(ladder).manifest.runs}
-    assert (lost.iterations < 0.8 * lost.run_id.map(steps)).all()
+    steps = {run.id: run.settings["train.train_iters"] for run in plan(ladder).manifest.runs}
+    assert (lost.last_iteration < 0.8 * lost.run_id.map(steps)).all()
 
     best = studied("ladder")["best"]
     assert [(one["lr"], one["measure"]) for one in best] == [(1.5e-2, "validation loss")] * 3

@@ -62,7 +62,7 @@ def test_sizes_may_be_written_as_people_say_them():
         ("params,tokens,lr\n1,2,3\n", "no column called loss"),
         (
             "params,tokens,loss\n1e8,2e9,3\n-1,2e9,3\n",
-            "Row 2 of runs.csv, below the titles: params",
+            "runs.csv, below the titles: params is '-1'",
         ),
         ("params,tokens,loss\n1e8,,3\n", "tokens is ''"),
         ("params,tokens,loss\n1e8,inf,3\n", "tokens is 'inf'"),
