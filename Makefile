@@ -45,6 +45,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.reporting
 	$(BIN)/python -m benchmarks.verdict_rates
 	$(BIN)/python -m benchmarks.simulated_ladders
+	$(BIN)/python -m benchmarks.loss_search
 	$(BIN)/python -m benchmarks.fingerprints
 	$(BIN)/python -m benchmarks.sound_layouts
 	@# Kept apart, since Hydra loads every plugin that it can see.

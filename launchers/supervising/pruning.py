@@ -47,7 +47,7 @@ class Entrant:
         given, batch = Arguments.from_argv(run.argv), run.settings["train.global_batch_size"]
         weights = [run.settings.get(ARGS + flag) for flag in ("load", "pretrained_checkpoint")]
         return cls(
-            name=run.name,
+            name=f"run {run.id} (lr={run.settings['train.lr']:g}, batch={batch})",
             task=digest(task, weights),
             training=digest(training),
             samples=given.size("train_samples") or batch * run.settings["train.train_iters"],
@@ -92,7 +92,7 @@ def how_far_behind(home: Path, own: Entrant, points: Points) -> str | None:
     """Name a rival that had a clearly lower loss with a fraction of this run's tokens."""
     samples = points[-1][0]
     loss, leads = _loss_at(points, samples), []
-    for rival, theirs in _rivals(home, own):
+    for rival, theirs in _leaders(list(_rivals(home, own))):
         blooms_early = rival.lr < own.lr or rival.batch < own.batch
         share = _EARLY_BLOOMERS_HEAD_START if blooms_early else _HEAD_START
         leads.append((_loss_at(theirs, share * samples), rival.name, share))
@@ -105,11 +105,20 @@ def how_far_behind(home: Path, own: Entrant, points: Points) -> str | None:
     )
 
 
+def _leaders(curves: list[tuple[Entrant, Points]]) -> Iterator[tuple[Entrant, Points]]:
+    """Leave out a rival that another has overtaken, since its early lead came to nothing."""
+    for rival, points in curves:
+        end = points[-1][0]
+        as_far = (theirs for _, theirs in curves if theirs[-1][0] >= end * (1 - _SAME_BUDGET))
+        if _loss_at(points, end) <= min(_loss_at(theirs, end) for theirs in as_far):
+            yield rival, points
+
+
 def _rivals(home: Path, own: Entrant) -> Iterator[tuple[Entrant, Points]]:
     for file in home.parent.glob(f"*/{_FILE}"):
         with suppress(OSError, ValueError, KeyError, TypeError):
             content = read_json(file)
-            if (rival := Entrant(**content["entrant"])).is_rival_of(own):
+            if (rival := Entrant(**content["entrant"])).is_rival_of(own) and content["points"]:
                 yield rival, content["points"]
 
 
