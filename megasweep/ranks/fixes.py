@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from megatron.core import datasets, tensor_parallel
+from megatron.core.datasets import gpt_dataset
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
@@ -26,6 +27,17 @@ def install() -> None:
         datasets.__path__.append(str(_compile_indexer(Path(datasets.__path__[0], "helpers.cpp"))))
     dataset_utils.compile_helpers = do_nothing
     wrap(WrappedTorchNorm, "__new__", _build_sequence_parallel_norm)
+    wrap(gpt_dataset.GPTDataset, "_get_num_epochs", _count_epochs, optional=True)
+
+
+def _count_epochs(count: Function, dataset: Any, tokens_per_epoch: int) -> Any:
+    """For a split without a document, Megatron would count for ever."""
+    if not tokens_per_epoch and dataset.num_samples is not None:
+        raise ValueError(
+            f"the {dataset.index_split.name} split of {dataset.dataset_path} has no document. "
+            "Use more documents, or another train.split."
+        )
+    return count(dataset, tokens_per_epoch)
 
 
 def _compile_indexer(source: Path) -> Path:

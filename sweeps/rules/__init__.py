@@ -212,6 +212,7 @@ SETTING_WARNINGS: tuple[SettingRule, ...] = (
     training.attention_reads_the_mask,
     training.budget_is_nearly_kept,
     training.data_covers_budget,
+    training.every_split_has_a_document,
     training.decay_follows_budget,
     training.batch_divides_common_batch,
     training.evaluations_are_as_asked,

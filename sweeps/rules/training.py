@@ -1,5 +1,7 @@
 """Rules for the model, the schedule and the data, which no layout can satisfy or break."""
 
+from itertools import accumulate
+
 from megasweep.sweeps.megatron.command_line import DATA_FLAGS
 from megasweep.sweeps.sharding.parameters import count_parameters
 from megasweep.sweeps.spec.datasets import read_blend
@@ -199,6 +201,23 @@ def validation_has_data(s: Settings) -> str | None:
     _, validation, *_ = [*s.train.split.split(","), "0"]
     if s.data.path and s.train.eval_iters and not float(validation):
         return f"split={s.train.split} leaves nothing to validate on; set train.eval_iters=0"
+    return None
+
+
+def every_split_has_a_document(s: Settings) -> str | None:
+    """Megatron shares out whole documents, and rounds."""
+    if s.data.path is None:
+        return None
+    documents = read_blend(s.data.path).fewest_documents
+    shares = [float(share) for share in s.train.split.split(",")]
+    ends = [round(end * documents) for end in accumulate(share / sum(shares) for share in shares)]
+    parts = zip(("training", "validation", "test"), shares, [0, *ends], ends, strict=False)
+    for name, share, start, end in parts:
+        if share and start == end:
+            return (
+                f"split={s.train.split} of {documents:,} documents leaves none for {name}, "
+                "without which the run fails; use more documents, or another train.split"
+            )
     return None
 
 

@@ -26,6 +26,7 @@ class Blend:
     fingerprint: str  # changes when the files do
     largest_token: int  # in an evenly spread sample of a million tokens a file
     tokens: int
+    fewest_documents: int  # in one of its files
 
 
 @functools.cache
@@ -47,6 +48,7 @@ def read_blend(path: str | tuple[str, ...]) -> Blend:
         fingerprint=hashlib.sha256("".join(digest for digest, *_ in samples).encode()).hexdigest(),
         largest_token=max(largest for _, largest, _ in samples),
         tokens=sum(tokens for *_, tokens in samples),
+        fewest_documents=min(_read_index(Path(f"{prefix}.idx"))[2] for prefix in prefixes),
     )
 
 
@@ -89,7 +91,7 @@ def _sample(prefix: str) -> tuple[str, int, int]:
                 "`megasweep data` makes from text."
                 + (f" That folder has: {', '.join(nearby)}." if nearby else "")
             )
-    token_type, expected_bytes = _read_index(index)
+    token_type, expected_bytes, _ = _read_index(index)
     if (size := tokens.stat().st_size) < max(expected_bytes, 1):
         raise UsageError(
             f"data.path: {tokens} has {size} bytes, fewer than its index lists. "
@@ -104,8 +106,8 @@ def _sample(prefix: str) -> tuple[str, int, int]:
     return digest.hexdigest(), int(sample.max()), len(values)
 
 
-def _read_index(index: Path) -> tuple[np.dtype[np.integer], int]:
-    """Return the type of the tokens, and the size that the .bin file must have."""
+def _read_index(index: Path) -> tuple[np.dtype[np.integer], int, int]:
+    """Return the type of the tokens, the size that the .bin file must have, and its sequences."""
     try:
         with index.open("rb") as file:
             magic, _, type_code, sequences, _ = _HEADER.unpack(file.read(_HEADER.size))
@@ -115,7 +117,7 @@ def _read_index(index: Path) -> tuple[np.dtype[np.integer], int]:
                 (last_length,) = struct.unpack("<i", file.read(4))
                 file.seek(_HEADER.size + 4 * sequences + 8 * (sequences - 1))
                 (last_offset,) = struct.unpack("<q", file.read(8))
-                return token_type, last_offset + last_length * token_type.itemsize
+                return token_type, last_offset + last_length * token_type.itemsize, sequences
     except (struct.error, KeyError, OverflowError, ValueError):
         pass
     raise UsageError(

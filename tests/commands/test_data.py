@@ -6,7 +6,7 @@ import pytest
 from megasweep.cli import main
 from megasweep.corpus.documents import Corpus
 from megasweep.sweeps.spec.datasets import write_dataset
-from tests.helpers import ask, megatron_env, write
+from tests.helpers import ask, megasweep, megatron_env, write
 
 DOCUMENTS = ["Hello world\nagain", "Café"]
 TEXT = "\n\n".join(DOCUMENTS) + "\n"
@@ -86,3 +86,12 @@ def test_a_missing_file_or_tokenizer(tmp_path, capsys):
     error = capsys.readouterr().err
     assert "a.txt does not exist" in error
     assert "Cannot load the tokenizer" in error
+
+
+@pytest.mark.training
+def test_a_split_without_a_document_is_named_and_does_not_hang(tmp_path):
+    write_dataset(tmp_path / "few", [[1, 2, 3] * 50] * 14, 256)
+    job = ["run", "hardware=cpu", "data.path=few", "parity=false", "validate=false"]
+    printed = megasweep(*job, expect=1).stdout
+    assert "split=98,2,0 of 14 documents leaves none for validation" in printed
+    assert "the valid split of" in printed
