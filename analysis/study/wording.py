@@ -117,7 +117,7 @@ def law_lines(laws: Laws) -> Iterator[str]:
 
 def _power_text(law: PowerLaw) -> str:
     powers = zip(_VARIABLES, law.exponents, strict=True)
-    terms = [f"{name}^{exponent:.3f}" for name, exponent in powers if exponent is not None]
+    terms = [f"{name}^{exponent:z.3f}" for name, exponent in powers if exponent is not None]
     return " x ".join([f"{law.coefficient:.4g}", *terms]) + _only_along(law)
 
 
