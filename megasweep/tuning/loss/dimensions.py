@@ -46,6 +46,12 @@ class Interval:
             return self.rounded(self.low * (self.high / self.low) ** share)
         return self.rounded(self.low + share * (self.high - self.low))
 
+    def place(self, value: Value) -> list[float]:
+        """The inverse of `at`."""
+        if self.is_log:  # a result from before the interval was moved may be 0
+            return [math.log(max(float(value) / self.low, 1e-9), self.high / self.low)]
+        return [(float(value) - self.low) / (self.high - self.low)]
+
     def rounded(self, value: float) -> float:
         """Keep only the digits that matter, since they go into names and commands."""
         if self.unit:
@@ -90,6 +96,12 @@ class Choice:
 
     def at(self, share: float) -> Value:
         return list(self.options)[min(int(share * len(self.options)), len(self.options) - 1)]
+
+    def place(self, value: Value) -> list[float]:
+        """Choices without an order are all equally far apart."""
+        if self.is_ordered:
+            return [list(self.options).index(value) / max(len(self.options) - 1, 1)]
+        return [0.5 * (value == option) for option in self.options]
 
     def holds(self, value: Value) -> bool:
         return value in self.options

@@ -1,21 +1,23 @@
 """Ask Optuna for the next point. Its study is told anew each time, so no database is kept."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.stats import qmc
 
+from megasweep.analysis.runs.timing import Floats
 from megasweep.sweeps.errors import UsageError
 from megasweep.tuning.loss.dimensions import Dimension, Interval, Value, Values
+from megasweep.tuning.loss.promise import expected_gains
 from megasweep.tuning.trials import Outcome
 
 if TYPE_CHECKING:
     import optuna
 
 _SPREAD_OUT = 4  # the first points are spread evenly, since no model can be fitted to fewer
-_OPTUNAS_TRIES = 10
+_ASKED = 60  # points, from which the most promising is taken
 
 
 class Result(NamedTuple):
@@ -44,9 +46,9 @@ def proposals(
     if len(results) >= _SPREAD_OUT and answers > 1:
         state = np.random.SeedSequence([*seed, len(results)]).generate_state(1)
         study, distributions = study_of(dimensions, results, int(state[0]))
-        for _ in range(_OPTUNAS_TRIES):
-            asked = study.ask(distributions).params
-            yield {one.key: _from_optuna(one, asked[one.key]) for one in dimensions}
+        asked = (study.ask(distributions).params for _ in range(_ASKED))
+        points = [{one.key: _from_optuna(one, a[one.key]) for one in dimensions} for a in asked]
+        yield from _by_promise(dimensions, results, points)
     yield {one.key: one.middle for one in dimensions}
     even = qmc.Halton(len(dimensions), seed=np.random.default_rng(seed))
     while True:
@@ -54,15 +56,30 @@ def proposals(
         yield {one.key: one.at(share) for one, share in zip(dimensions, shares, strict=True)}
 
 
+def _by_promise(
+    dimensions: Sequence[Dimension], results: Sequence[Result], points: list[Values]
+) -> list[Values]:
+    def places(of: Iterable[Values]) -> Floats:
+        rows = [[x for one in dimensions for x in one.place(values[one.key])] for values in of]
+        return np.array(rows)
+
+    ended = np.array([result.outcome != Outcome.UNDER_WAY for result in results])
+    losses = np.array([r.loss if r.outcome == Outcome.FINISHED else np.inf for r in results])
+    if np.isinf(losses).all():
+        return points
+    tried = places(result.values for result in results)
+    gains = expected_gains(tried[ended], losses[ended], tried[~ended], places(points))
+    return [points[n] for n in np.argsort(-gains, kind="stable")]
+
+
 def study_of(
     dimensions: Sequence[Dimension], results: Sequence[Result], seed: int
 ) -> "tuple[optuna.Study, dict[str, optuna.distributions.BaseDistribution]]":
-    """Optuna's Gaussian process would need torch on the login node, so this takes its TPE."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     distributions = {one.key: _distribution(one) for one in dimensions}
-    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=1)
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=1, n_ei_candidates=1)
     study = optuna.create_study(direction="minimize", sampler=sampler)
     for result in results:
         if not all(one.holds(result.values[one.key]) for one in dimensions):
