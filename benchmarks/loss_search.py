@@ -1,7 +1,6 @@
 """The search for loss against a full grid, both with real Megatron on real text."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -70,7 +69,7 @@ def main():
                 f"the grid's steps and {own_tokens / tokens:.0%} of its tokens",
                 flush=True,
             )
-    return int(statistics.median(gaps) > MOST_GAP)
+    return int(max(gaps) > MOST_GAP)
 
 
 if __name__ == "__main__":

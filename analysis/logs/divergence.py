@@ -38,6 +38,11 @@ class BlowUp:
         # For each bound, the last step below it, and the lines since.
         self._above = [(0, 0)] * len(self._patience)
 
+    @property
+    def is_far_above(self) -> bool:
+        """Whether the last line was above the highest bound, which a few more steps will judge."""
+        return self._above[0][1] > 0
+
     def see(self, iteration: int, loss: float) -> str | None:
         """Take the next line, and say how the loss has blown up, if it has."""
         if not math.isfinite(loss):

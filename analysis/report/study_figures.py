@@ -24,6 +24,7 @@ _MOST_PANELS = 16
 _MOST_LADDERS = 3
 _COLUMNS = 4
 _MOST_LINES = 10
+_MOST_POINTS = 300
 _MARKS = {DIVERGED: "x", "pruned": "1"}
 _OTHER = {"lr": "batch", "batch": "lr"}
 
@@ -111,6 +112,7 @@ def _laws_figure(laws: Laws, forecasts: Sequence[Forecast]) -> str | None:
         return None
     left_out = set(laws.left_out)
     rungs = [rung for rung in laws.rungs if rung.lowest_loss and rung not in left_out]
+    rungs = rungs[:: math.ceil(len(rungs) / _MOST_POINTS) or 1]
     sizes = grouped(rungs, lambda rung: abbreviated(rung.params))
     look_of = looks(sizes) if len(sizes) <= _MOST_LINES else {}
 

@@ -1,7 +1,8 @@
 """Which sizes and budgets a set of rungs covers, and so what a law can be fitted to."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -77,3 +78,11 @@ class Extent:
     def is_largest(self) -> Mask:
         along = self.logs[:, self.leading]
         return np.asarray(along > along.max() - _DISTINCT)
+
+
+def lines_among(rungs: Sequence[Rung]) -> Iterator[list[Rung]]:
+    """Yield the rungs that share their tokens for each parameter, their tokens, or their size."""
+    logs = Extent.of(rungs).logs
+    for across in (logs[:, 1] - logs[:, 0], logs[:, 1], logs[:, 0]):
+        for value in np.unique(across.round(2)):
+            yield list(itertools.compress(rungs, abs(across - value) < _DISTINCT / 2))

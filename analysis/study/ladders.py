@@ -12,6 +12,7 @@ from megasweep.analysis.study.rungs import Noise, Rung, Setting, rungs_of, seed_
 @dataclass(frozen=True)
 class Ladder:
     series: Series
+    target: tuple[float, float] | None = None
 
     @cached_property
     def rungs(self) -> list[Rung]:
@@ -23,7 +24,7 @@ class Ladder:
 
     @cached_property
     def laws(self) -> Laws:
-        return Laws(self.rungs)
+        return Laws(self.rungs, self.target)
 
     @property
     def has_rivals(self) -> bool:
@@ -39,7 +40,7 @@ class Study:
     @cached_property
     def ladders(self) -> list[Ladder]:
         """The one with the most rungs first. The forecasts come from it."""
-        ladders = map(Ladder, self.series)
+        ladders = (Ladder(series, next(iter(self.targets), None)) for series in self.series)
         return sorted(ladders, key=lambda one: (-len(one.rungs), -len(one.series.points)))
 
     @cached_property

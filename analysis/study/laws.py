@@ -9,13 +9,19 @@ from typing import TypeVar
 import numpy as np
 
 from megasweep.analysis.formats import abbreviated
-from megasweep.analysis.study.extent import Extent, Undetermined
-from megasweep.analysis.study.loss_law import LossLaw, loss_law
-from megasweep.analysis.study.power_laws import PowerLaw, power_law
+from megasweep.analysis.study.extent import Extent, Undetermined, lines_among
+from megasweep.analysis.study.loss_law import LossLaw, determines_a_law, loss_law
+from megasweep.analysis.study.partial_grids import Grids
+from megasweep.analysis.study.power_laws import PowerLaw
 from megasweep.analysis.study.rungs import AXES, Rung
 
 T = TypeVar("T")
 _LOST = 1.1  # times the loss of a rung with no more parameters and no more tokens
+_SURE_CORRECTION = 0.005  # of the loss of a partial grid
+_CUT_BY_EDGES = (
+    "At too many sizes and budgets its optimum lies on the grid's edge, so the law does not reach "
+    "this far. Widen the grid."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +41,7 @@ class Forecast:
 @dataclass(frozen=True)
 class Laws:
     rungs: list[Rung]
+    target: tuple[float, float] | None = None  # chooses among laws that hold only along a line
 
     @cached_property
     def lost(self) -> list[Rung]:
@@ -53,13 +60,36 @@ class Laws:
         return [rung for rung in self.rungs if rung.lowest_loss and rung not in lost]
 
     @cached_property
+    def partial_grids(self) -> dict[Rung, float | None]:
+        return Grids(self._sound).excess
+
+    @cached_property
     def _loss(self) -> LossLaw | str:
-        return _or_reason(partial(loss_law, self._sound))
+        excess = self.partial_grids
+        losses = {r: (r.lowest_loss or 0) / math.exp(excess.get(r) or 0) for r in self._sound}
+        return _or_reason(partial(loss_law, self._for_the_loss(), losses))
+
+    def _for_the_loss(self) -> list[Rung]:
+        """Do without large corrections if possible, and take a line if nothing else holds."""
+        unsure = {r for r, x in self.partial_grids.items() if x is None or x > _SURE_CORRECTION}
+        choices = [[rung for rung in self._sound if rung not in unsure], self._sound]
+        if not determines_a_law(Extent.of(self._sound)):
+            choices += sorted(lines_among(self._sound), key=len, reverse=True)
+
+        def serves(rungs: list[Rung]) -> bool:
+            extent = Extent.of(rungs)
+            return determines_a_law(extent) and (
+                not self.target or extent.covers(np.log(self.target))
+            )
+
+        usable = filter(serves, choices)
+        return min(usable, key=lambda rungs: Extent.of(rungs).is_line, default=self._sound)
 
     @cached_property
     def _settings(self) -> dict[str, PowerLaw | str]:
-        rungs = self.loss.rungs if self.loss else self._sound
-        return {axis: _or_reason(partial(power_law, rungs, axis)) for axis in AXES}
+        left_out = set(self.left_out)
+        grids = Grids([rung for rung in self._sound if rung not in left_out])
+        return {axis: _or_reason(partial(grids.law, axis)) for axis in AXES}
 
     @property
     def loss(self) -> LossLaw | None:
@@ -84,6 +114,8 @@ class Laws:
         for name, law in (laws | {"loss": self.loss}).items():
             if law and law.extent.covers(place):
                 values[name] = law.at(place)
+            elif isinstance(law, PowerLaw) and law.is_cut_by_edges:
+                refusals[name] = _CUT_BY_EDGES
             elif law:
                 refusals[name] = _off_the_line(law.extent, params, tokens)
         low, high = self.loss.interval(place) if self.loss and "loss" in values else (None, None)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _EXPONENTS = (0.01, 3.0)
 _ALIKE = 0.5  # how far log(alpha / beta) is expected to lie from 0
 _OFF_THE_LAW = 0.05  # a rung that is this far above the law of the others is left out
 _WELL_FITTED = 0.005
-_MOST_LEFT_OUT = 0.2
+_MOST_LEFT_OUT, _MOST_REFITS = 0.2, 50
 _LEAST_NOISE = 5e-4
 _WORST_FIT = 0.05
 _LEAST_GAIN = 0.002  # over the rungs' range, or the law has nothing to go on
@@ -29,6 +29,9 @@ _RESAMPLES = 60
 _CONFIDENCE, _QUANTILE = 0.9, 1.645
 # What the law may be off by for each doubling of size and of budget, though no check shows it.
 _DRIFT = np.array([0.004, 0.002])
+
+
+Losses = Mapping[Rung, float]  # the lowest that each could reach
 
 
 class Term(NamedTuple):
@@ -101,6 +104,7 @@ class LossLaw:
     rungs: list[Rung]
     left_out: list[Rung]
     extent: Extent
+    losses: Losses
     _fitted: _Fit
 
     @property
@@ -125,7 +129,7 @@ class LossLaw:
 
     def misses(self, rungs: Sequence[Rung]) -> Floats:
         """Return the logarithm of each rung's loss over the law's."""
-        return _logs(rungs) - self._fitted.at(self._centred(Extent.of(rungs).logs))
+        return _logs(rungs, self.losses) - self._fitted.at(self._centred(Extent.of(rungs).logs))
 
     def interval(self, place: Floats) -> tuple[float, float]:
         """Combine the noise of the fit and of one run with the error of the law itself."""
@@ -142,7 +146,8 @@ class LossLaw:
 
     @cached_property
     def check(self) -> Check:
-        x, logs, top = self._centred(self.extent.logs), _logs(self.rungs), self.extent.is_largest
+        x, top = self._centred(self.extent.logs), self.extent.is_largest
+        logs = _logs(self.rungs, self.losses)
         rest = _solve(x[~top], logs[~top], self._fitted.terms, max(self.scatter, _LEAST_NOISE))
         misses = _Fit(rest[1], 0).at(x[top]) - logs[top]
         along = self.extent.logs[:, self.extent.leading]
@@ -159,14 +164,14 @@ class LossLaw:
         return (logs - self.extent.centre)[..., self.extent.axes]
 
 
-def _logs(rungs: Sequence[Rung]) -> Floats:
-    return np.log([rung.lowest_loss or math.nan for rung in rungs])
+def _logs(rungs: Sequence[Rung], losses: Losses) -> Floats:
+    return np.log([losses[rung] for rung in rungs])
 
 
-def loss_law(rungs: Sequence[Rung]) -> LossLaw:
+def loss_law(rungs: Sequence[Rung], losses: Losses) -> LossLaw:
     """Fit the rungs that have a loss, without those that are undertrained or went wrong."""
-    law = _law(list(rungs), [])
-    while len(law.left_out) < max(1, _MOST_LEFT_OUT * len(rungs)):
+    law = _law(list(rungs), [], losses)
+    while len(law.left_out) < min(max(1, _MOST_LEFT_OUT * len(rungs)), _MOST_REFITS):
         if not (better := _without_an_outlier(law)):
             break
         law = better
@@ -180,33 +185,38 @@ def _without_an_outlier(law: LossLaw) -> LossLaw | None:
     if abs(misses).max() < _WELL_FITTED:
         return None
     found = []
-    for place in {int(np.argmax(misses)), int(np.argmax(_logs(law.rungs)))}:
+    for place in {int(np.argmax(misses)), int(np.argmax(_logs(law.rungs, law.losses)))}:
         suspect = law.rungs[place]
         with contextlib.suppress(Undetermined):
-            without = _law([r for r in law.rungs if r is not suspect], [*law.left_out, suspect])
+            others = [rung for rung in law.rungs if rung is not suspect]
+            without = _law(others, [*law.left_out, suspect], law.losses)
             if without.misses([suspect])[0] > max(_OFF_THE_LAW, 5 * without.scatter):
                 found.append(without)
     return min(found, key=lambda one: abs(one.misses(one.rungs)).sum(), default=None)
 
 
-def _law(rungs: list[Rung], left_out: list[Rung]) -> LossLaw:
+def _law(rungs: list[Rung], left_out: list[Rung], losses: Losses) -> LossLaw:
     extent = Extent.of(rungs)
-    _require_enough(extent)
-    fitted = _fit((extent.logs - extent.centre)[:, extent.axes], _logs(rungs))
-    return LossLaw(rungs, left_out, extent, fitted)
+    if not determines_a_law(extent):
+        raise _too_few(extent)
+    fitted = _fit((extent.logs - extent.centre)[:, extent.axes], _logs(rungs, losses))
+    return LossLaw(rungs, left_out, extent, losses, fitted)
 
 
-def _require_enough(extent: Extent) -> None:
+def determines_a_law(extent: Extent) -> bool:
     """Each term has two unknowns beside E, and one rung more shows whether the law fits at all."""
-    sizes, budgets, rungs = extent.levels(0), extent.levels(1), len(extent.logs)
-    if rungs >= 4 and extent.is_line and extent.levels(extent.leading) >= 4:
-        return
-    if rungs < 6 or sizes < 3 or budgets < 3 or extent.is_line:
-        raise Undetermined(
-            f"{count(sizes, 'size')} and {count(budgets, 'token budget')}, in "
-            f"{count(rungs, 'pair')}, cannot determine a law for the loss. Train three sizes, each "
-            "at two numbers of tokens for each parameter, or four sizes at one."
-        )
+    rungs = len(extent.logs)
+    if rungs >= 4 and extent.is_line:
+        return extent.levels(extent.leading) >= 4
+    return rungs >= 6 and min(extent.levels(0), extent.levels(1)) >= 3
+
+
+def _too_few(extent: Extent) -> Undetermined:
+    return Undetermined(
+        f"{count(extent.levels(0), 'size')} and {count(extent.levels(1), 'token budget')}, in "
+        f"{count(len(extent.logs), 'pair')}, cannot determine a law for the loss. Train three "
+        "sizes, each at two numbers of tokens for each parameter, or four sizes at one."
+    )
 
 
 def _require_a_trend(law: LossLaw) -> None:

@@ -34,6 +34,7 @@ class Best:
 class Optimum:
     settings: list[Best | None]  # for each column, or None if that was not swept
     loss: float
+    curvature: Floats | None  # of the loss's logarithm, in those of the settings with three values
 
 
 def optimum_of(settings: Floats, losses: Floats) -> Optimum:
@@ -41,23 +42,24 @@ def optimum_of(settings: Floats, losses: Floats) -> Optimum:
     lowest = int(np.argmin(losses))
     offsets, excess = np.log(settings / settings[lowest]), np.log(losses / losses[lowest])
     is_finite = np.isfinite(excess)
-    curved = [axis for axis, own in enumerate(offsets[is_finite].T) if _levels(own) >= 3]
-    sloped = [axis for axis, own in enumerate(offsets[is_finite].T) if _levels(own) == 2]
+    curved = [axis for axis, own in enumerate(offsets[is_finite].T) if levels_of(own) >= 3]
+    sloped = [axis for axis, own in enumerate(offsets[is_finite].T) if levels_of(own) == 2]
     fitted = _vertex(offsets[is_finite], excess[is_finite], curved, sloped)
-    vertex, errors, floor = fitted or ({}, {}, 0.0)
+    vertex, errors, floor, curvature = fitted or ({}, {}, 0.0, None)
     found = [
         _best(own, settings[lowest, axis], vertex.get(axis), errors.get(axis))
         for axis, own in enumerate(offsets.T)
     ]
-    return Optimum(found, float(losses[lowest] * math.exp(floor)))
+    return Optimum(found, float(losses[lowest] * math.exp(floor)), curvature)
 
 
-def _levels(logs: Floats) -> int:
+def levels_of(logs: Floats) -> int:
+    """Count the distinct values of a setting."""
     return 1 + int((np.diff(np.sort(logs)) > _SAME_VALUE).sum())
 
 
 def _best(offsets: Floats, origin: float, vertex: float | None, error: float | None) -> Best | None:
-    if (levels := _levels(offsets)) == 1:
+    if (levels := levels_of(offsets)) == 1:
         return None
     step = float(np.ptp(offsets)) / (levels - 1)
     place = vertex or 0
@@ -74,8 +76,8 @@ def _best(offsets: Floats, origin: float, vertex: float | None, error: float | N
 
 def _vertex(
     offsets: Floats, excess: Floats, curved: list[int], sloped: list[int]
-) -> tuple[dict[int, float], dict[int, float], float] | None:
-    """Return the minimum's place and its errors, by axis, and the excess loss there."""
+) -> tuple[dict[int, float], dict[int, float], float, Floats] | None:
+    """Return the minimum's place and errors by axis, its excess loss, and the curvature."""
     if not curved:
         return None
     x, count = offsets[:, curved], len(curved)
@@ -98,7 +100,7 @@ def _vertex(
     floor = terms[0] + slopes @ place + place @ curvature @ place / 2
     deepest = -_most_gained(excess, count)
     by_axis = (dict(zip(curved, map(float, own), strict=True)) for own in (place, errors))
-    return next(by_axis), next(by_axis), float(np.clip(floor, deepest, -deepest))
+    return next(by_axis), next(by_axis), float(np.clip(floor, deepest, -deepest)), curvature
 
 
 def _most_gained(excess: Floats, axes: int) -> float:
@@ -137,6 +139,6 @@ def _weighted_fit(design: Floats, excess: Floats) -> tuple[Floats, Floats]:
 
 def _reach(x: Floats) -> tuple[Floats, Floats]:
     """The minimum lies within the grid, and within two of its steps of the best point."""
-    steps = np.array([np.ptp(own) / (_levels(own) - 1) for own in x.T])
+    steps = np.array([np.ptp(own) / (levels_of(own) - 1) for own in x.T])
     reach = np.maximum(2 * steps, 1)
     return np.maximum(x.min(axis=0), -reach), np.minimum(x.max(axis=0), reach)

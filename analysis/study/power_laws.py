@@ -23,7 +23,8 @@ class PowerLaw:
 
     coefficient: float
     exponents: tuple[float | None, float | None]
-    extent: Extent
+    extent: Extent  # of the rungs whose optimum is inside their grid
+    is_cut_by_edges: bool  # only for that reason is the extent a line
 
     def at(self, place: Floats) -> float:
         return self.coefficient * math.exp(np.dot([one or 0 for one in self.exponents], place))
@@ -66,4 +67,5 @@ def power_law(rungs: Sequence[Rung], axis: str) -> PowerLaw:
         coefficient=math.exp(terms[0] - inside.centre[inside.axes] @ terms[1:]),
         exponents=(exponents.get(0), exponents.get(1)),
         extent=inside,
+        is_cut_by_edges=inside.is_line and not Extent(places).is_line,
     )

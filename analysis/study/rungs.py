@@ -12,7 +12,8 @@ from scipy.special import stdtrit
 
 from megasweep.analysis.comparing.axes import varying
 from megasweep.analysis.comparing.configurations import grouped, settings_key
-from megasweep.analysis.study.optimum import Best, optimum_of
+from megasweep.analysis.runs.timing import Floats
+from megasweep.analysis.study.optimum import Best, Optimum, levels_of, optimum_of
 from megasweep.analysis.study.points import DIVERGED, FINISHED, Point
 
 AXES = {"lr": "learning rate", "batch": "batch size"}
@@ -98,26 +99,41 @@ class Rung:
         return {key: setting.first.others.get(key) for key in self.other_keys}
 
     @cached_property
-    def _fitted(self) -> tuple[dict[str, Best | None], float | None]:
-        if not self.best:
-            return {}, None
-        judged = [s for s in self.settings if s.outcome in (FINISHED, DIVERGED, "pruned")]
-        axes = [axis for axis in AXES if all(getattr(s.first, axis) for s in judged)]
-        if not axes:
-            return {}, self.best.loss
+    def _judged(self) -> list[Setting]:
+        return [s for s in self.settings if s.outcome in (FINISHED, DIVERGED, "pruned")]
+
+    @cached_property
+    def _axes(self) -> list[str]:
+        return [axis for axis in AXES if all(getattr(s.first, axis) for s in self._judged)]
+
+    @cached_property
+    def swept_axes(self) -> list[str]:
+        """The settings of which it has tried three values or more."""
+        logs = {axis: np.log([getattr(s.first, axis) for s in self._judged]) for axis in self._axes}
+        return [axis for axis, own in logs.items() if levels_of(own) >= 3]
+
+    @cached_property
+    def _fitted(self) -> Optimum | None:
+        if not (self.best and self._axes):
+            return None
         # Where more was swept, each rate and batch counts with the best of the rest.
-        places = grouped(judged, lambda s: tuple(getattr(s.first, axis) for axis in axes))
+        places = grouped(self._judged, lambda s: tuple(getattr(s.first, a) for a in self._axes))
         losses = np.array([own[0].loss for own in places.values()])
-        found = optimum_of(np.array(list(places), dtype=float), losses)
-        return dict(zip(axes, found.settings, strict=True)), found.loss
+        return optimum_of(np.array(list(places), dtype=float), losses)
 
     def optimum(self, axis: str) -> Best | None:
-        return self._fitted[0].get(axis)
+        found = self._fitted
+        return found.settings[self._axes.index(axis)] if found and axis in self._axes else None
+
+    @property
+    def curvature(self) -> Floats | None:
+        return self._fitted.curvature if self._fitted else None
 
     @property
     def lowest_loss(self) -> float | None:
         """The loss at the fitted optimum, which a coarse grid misses."""
-        return self._fitted[1]
+        found = self._fitted or self.best
+        return found.loss if found else None
 
 
 def rungs_of(points: Sequence[Point]) -> list[Rung]:
@@ -143,12 +159,15 @@ def _alike(points: Sequence[Point], name: str) -> Iterator[list[Point]]:
         yield group
 
 
+def _has_blown_up(point: Point, best: Point) -> bool:
+    """Judge a table's row, which has no curve. With a lower rate, it has only learned slowly."""
+    is_far = bool(point.loss and best.loss and point.loss > _BLOWN_UP * best.loss)
+    return is_far and not point.run_id and (point.lr or 0) >= (best.lr or 0)
+
+
 def _rung(points: list[Point]) -> Rung:
-    limit = _BLOWN_UP * min((point.loss for point in points if point.loss), default=0)
-    points = [
-        replace(point, outcome=DIVERGED) if point.loss and point.loss > limit else point
-        for point in points
-    ]
+    best = min(points, key=lambda point: point.loss or math.inf)
+    points = [replace(p, outcome=DIVERGED) if _has_blown_up(p, best) else p for p in points]
     seeds = grouped(points, lambda point: (point.lr, point.batch, settings_key(point.others)))
     settings = sorted(
         map(Setting, seeds.values()), key=lambda s: (s.loss, s.first.lr or 0, s.first.batch or 0)

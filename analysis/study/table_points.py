@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from megasweep.analysis.study.points import DIVERGED, FINISHED, Point
+from megasweep.analysis.study.rungs import by_size_and_budget
 from megasweep.sweeps.errors import UsageError, either
 from megasweep.sweeps.measured.table import Cells, number, read_table
 from megasweep.sweeps.spec.fields import SUFFIXES
@@ -17,7 +18,7 @@ _TITLES = {
     "seed": ("seed", "train.seed"),
 }
 _NEEDED = ("params", "tokens", "loss")
-_MOST_ROWS = 100_000
+_MOST_ROWS, _MOST_RUNGS = 100_000, 10_000
 _ROUNDING = 0.02  # a budget is a whole number of batches, and spreadsheets show three digits
 _NOT_FINITE = ("nan", "inf", "infinity", "diverged", "#num!", "#div/0!", "#value!", "#name?")
 _LARGEST = 1e30
@@ -44,6 +45,11 @@ def table_points(path: Path) -> tuple[list[Point], list[str]]:
             points.append(_point(row, titles, f"row {place} of {path.name}"))
         except ValueError as error:
             raise UsageError(f"Row {place} of {path}, below the titles: {error}.") from None
+    if (rungs := len(by_size_and_budget(points))) > _MOST_RUNGS:
+        raise UsageError(
+            f"{path} has {rungs:,} pairs of size and budget, which is over {_MOST_RUNGS:,}. "
+            "Keep each run's final loss, and not its whole curve."
+        )
     return points, [title for title in table.titles if title and title not in titles.values()]
 
 

@@ -14,6 +14,7 @@ from megasweep.analysis.study.rungs import AXES, Rung, Setting
 
 _VARIABLES = ("params", "tokens")
 _MOST_NAMED = 3
+_FEWEST_FOR_BOTH = 9
 _FAR = 10  # times the largest size or budget
 _WAITING = ("pending", "running")
 
@@ -77,6 +78,12 @@ def warnings(ladder: Ladder) -> Iterator[str]:
                 is_all = len(rungs) == len(ladder.rungs) > 1
                 where = "every size and budget" if is_all else _some(list(map(rung_name, rungs)))
                 yield f"The best {name} is on the grid's edge at {where}. Add {wider} values."
+    both = (rung for rung in ladder.rungs if len(rung.swept_axes) == len(AXES))
+    if sparse := [rung_name(rung) for rung in both if len(rung.settings) < _FEWEST_FOR_BOTH]:
+        yield (
+            f"Fewer than {_FEWEST_FOR_BOTH} settings cover both the rate and the batch at "
+            f"{_some(sparse)}. The optimum there, and a law through it, may be far off."
+        )
     points = [(r, s, p) for r in ladder.rungs for s in r.settings for p in s.points]
     lost = {(r, s): None for r, s, point in points if point.outcome == DIVERGED}
     if lost:
@@ -147,9 +154,27 @@ def law_remarks(laws: Laws) -> Iterator[str]:
             "Left out, since their best loss is far above what the others imply: "
             f"{_some(list(map(rung_name, laws.left_out)))}."
         )
+    yield from _partial_grid_remarks(laws)
     for name, reason in laws.refusals.items():
         if name == "loss" or any(rung.optimum(name) for rung in laws.rungs):
             yield reason
+
+
+def _partial_grid_remarks(laws: Laws) -> Iterator[str]:
+    fitted = set(laws.loss.rungs if laws.loss else ())
+
+    def fate(rung: Rung) -> str:
+        if rung not in fitted:
+            return "left out of the loss law"
+        if laws.partial_grids[rung] is None:
+            return "fitted as it is, so the loss law may be too high"
+        return "lowered by what a full grid should gain"
+
+    for text, rungs in grouped(laws.partial_grids if fitted else (), fate).items():
+        gains = (laws.partial_grids[rung] or 0 for rung in rungs if rung in fitted)
+        most = f", up to {percent(round(gain, 5))}" if (gain := max(gains, default=0)) else ""
+        names = _some(list(map(rung_name, rungs)))
+        yield f"Fewer settings were swept at {names}. The loss there is {text}{most}."
 
 
 def forecast_sentence(forecast: Forecast) -> str:

@@ -93,7 +93,8 @@ class LossWatch:
             pruning.publish(self._home, self._stopping.entrant, self._points)
 
     def _behind(self) -> str | None:
-        if not (self._stopping.entrant and self._points):
+        is_blowing_up = self._blow_up and self._blow_up.is_far_above  # it will end as diverged
+        if is_blowing_up or not (self._stopping.entrant and self._points):
             return None
         return pruning.how_far_behind(self._home, self._stopping.entrant, self._points)
 

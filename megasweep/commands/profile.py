@@ -119,7 +119,12 @@ def _findings(folder: SweepFolder) -> "Findings":
 
 def _winner(folder: SweepFolder) -> str:
     """Return the id of the run that the report recommends first."""
-    decisions = sorted(_findings(folder).decisions, key=lambda decision: not decision.has_rivals)
+    findings = _findings(folder)
+    if findings.study and findings.is_only_about_loss:
+        largest_first = reversed(findings.study.ladders[0].rungs)
+        if best := next((rung.best for rung in largest_first if rung.best), None):
+            return next(str(point.run_id) for point in best.points if point.loss)
+    decisions = sorted(findings.decisions, key=lambda decision: not decision.has_rivals)
     if not (choice := next((d.choice for d in decisions if d.choice), None)):
         raise UsageError(
             "This sweep has no winner, since no run has both a step time and no fault. Name the "

@@ -139,12 +139,13 @@ class ConfigGroups:
     def _sweeper_in(self, defaults: list[ResultDefault]) -> Choices:
         """Return the sweeper that an option's file asks for. The primary config's would hide it."""
         files = filter(None, (self._repo.load_config(str(d.config_path)) for d in defaults))
-        return {
-            "hydra/sweeper": str(entry.value)
+        asked = [
+            str(entry.value)
             for file in files
             for entry in file.defaults_list or ()
             if isinstance(entry, GroupDefault) and entry.group == "/hydra/sweeper"
-        }
+        ]
+        return {"hydra/sweeper": asked[-1]} if asked else {}
 
     def _overruled(self, option: Override, defaults: list[ResultDefault]) -> list[str]:
         chosen: Tree = {}

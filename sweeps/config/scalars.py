@@ -53,8 +53,12 @@ def is_text(key: str, word: str) -> bool:
     return key not in _TYPED and _is_text_without_a_type(key, word)
 
 
+def warn_once(text: str) -> None:
+    _warnings[text] = None
+
+
 def take_warnings() -> list[str]:
-    """Return a warning for each word that may have been misread since the last call."""
+    """Return a warning for each value that may have been misread since the last call."""
     found = list(_warnings)
     _warnings.clear()
     return found
@@ -81,7 +85,7 @@ def _is_text_without_a_type(key: str, word: str) -> bool:
 
 def _warn(key: str, word: str, value: float) -> None:
     plain = as_typed(value)
-    _warnings[
+    warn_once(
         f"{key}={word} is read as {plain}. Write {plain} if you mean that. For text, write "
         f"'{word}' in a file, or \"'{word}'\" in an override and in hydra.sweeper.params."
-    ] = None
+    )

@@ -13,12 +13,14 @@ from typing import Any
 from megasweep.sweeps.config import trees
 from megasweep.sweeps.config.compose import Point
 from megasweep.sweeps.config.environment import CONNECTIONS
+from megasweep.sweeps.config.scalars import warn_once
 from megasweep.sweeps.config.trees import Tree
 from megasweep.sweeps.config.validation import SECTIONS, TOP_LEVEL
 from megasweep.sweeps.errors import UsageError
 from megasweep.sweeps.megatron.command_line import shares_start
 from megasweep.sweeps.megatron.cuda_variables import chosen_variables
 from megasweep.sweeps.planning.grid import implies_vpp
+from megasweep.sweeps.rules.training import budget_tokens
 from megasweep.sweeps.spec import launch_values
 from megasweep.sweeps.spec.axis_flags import with_flags_deciding
 from megasweep.sweeps.spec.flag_effects import ARGS
@@ -40,7 +42,7 @@ _AXIS_OF = {config_key(axis): axis for axis in AXES}
 _SEED, _BATCH, _CONNECTIONS = "train.seed", "train.global_batch_size", f"env.{CONNECTIONS}"
 _MARK = re.compile(f"<<({'|'.join(map(re.escape, [*_AXIS_OF, _SEED, _CONNECTIONS]))})>>")
 _KEYWORDS = ("auto", "usual", "implied")
-_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+_REFERENCE = re.compile(r"(?<!\\)\$\{([\w.]+)\}")
 # These flags count the steps or choose the layouts, so they are read before there are runs.
 _READ_EARLY = re.compile(r"_samples$|batch_size|virtual_|pipeline_split|dispatcher|fsdp|offload")
 _MOST_PASSES = 8
@@ -81,10 +83,23 @@ def resolved(
         settings = settings_from(plain)
         known |= read(_after_validation(config, settings))
         if known == values:
+            _warn_of_nulls(point.written, config, values)
             return config, replace(settings, late_values=ByKey(late)) if late else settings
         values, before = known, values
     unsettled = next(key for key in values | before if values.get(key) != before.get(key))
     raise UsageError(f"${{{unsettled}}} is read by a setting that decides it. Give that a value.")
+
+
+def _warn_of_nulls(written: Tree, config: Tree, values: Values) -> None:
+    """As in Hydra, a setting without a value reads as None in a text, and takes a flag away."""
+    reading = {name: node for name, node in written.items() if "${" in str(node)}
+    for key, text in trees.flat(reading).items():
+        for read in _REFERENCE.findall(text) if isinstance(text, str) else ():
+            is_null = values.get(read, trees.value_at(config, read, default="")) is None
+            is_whole = text == f"${{{read}}}"
+            if is_null and (not is_whole or key.startswith((ARGS, "env."))):
+                effect = "is left out" if is_whole else "has the word None in its place"
+                warn_once(f"{read} is not set, so {key}={text} {effect}. Give {read} a value.")
 
 
 def _mark(key: str) -> str:
@@ -121,6 +136,8 @@ def _after_validation(config: Tree, s: Settings) -> Values:
     values = _WHEN_NULL | values | _derived_sizes(s)
     values |= {"parity": shares_start(s), "train.eval_interval": train.eval_interval}
     values = {k: v for k, v in values.items() if _has_changed(trees.value_at(config, k), v)}
+    if tokens := budget_tokens(s):  # as a whole number, however it was written
+        values["train.tokens"] = tokens
     if s.fp8.label != s.fp8.name:
         values["fp8.name"] = s.fp8.label
     deciding = with_flags_deciding(s)
@@ -199,6 +216,11 @@ def _without_marks(config: Tree) -> tuple[Tree, Values]:
             late |= {"workload": config["workload"]} if read else {}
         elif _may_differ_by_run(key, value):
             late |= {_normal(key): value} if read else {}
+        elif launch_values.SWEEP_DIR in str(value):
+            raise UsageError(
+                f"{key} reads the sweep folder, whose name follows from the runs. Give out=DIR, "
+                "and read ${out}."
+            )
         elif is_of_launch or (read and (key, set(read)) != ("out", {_SEED})):
             raise _refusal(key, read)  # but in the folder's name, the first seed stands for all
     unsplit = {key: DEFAULTS.get(axis, 1) for key, axis in _AXIS_OF.items()}

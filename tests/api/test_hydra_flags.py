@@ -57,6 +57,7 @@ def test_only_config_path_starts_from_the_users_config(flag, lr, capsys):
     ("arguments", "message"),
     [
         ("plan --config-path nowhere", "is not a folder"),
+        ("plan --cfg job --json", "do not go with --json"),
         ("plan --resolve", "go with --cfg job"),
         ("plan --cfg job -p nothing", "--package nothing"),
         ("plan --cfg job --resolve out=${hydra:job.num}", "${run.id}"),

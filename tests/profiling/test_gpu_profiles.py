@@ -220,3 +220,17 @@ def test_what_cannot_be_profiled_is_refused(capsys, overrides, arguments, words)
     assert main(["profile", ".", *arguments.split()]) == 2
     assert words in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_the_winner_of_a_sweep_over_rates_is_the_one_with_the_lowest_loss(capsys):
+    def fast_if_low(run, step):
+        return 100 + 1000 * run.settings["train.lr"]
+
+    runs = sweep(Path("out"), "gpus=1", "train.lr=1e-3,1e-2", ms=fast_if_low).runs
+    slower = Path(runs.set_index("train.lr").source[1e-2])
+    slower.write_text(slower.read_text().replace("E+03", "E+00"))
+    lower = Path(runs.set_index("train.lr").source[1e-3])
+    lower.write_text(lower.read_text().replace("1.234010E+03", "1.300000E+00"))
+    assert main(["profile", "out", *ON_SLURM]) == 0
+    assert "lr-0.01, the winner" in capsys.readouterr().out

@@ -135,6 +135,9 @@ def test_the_report_says_where_the_curves_are_and_no_file_holds_the_key(sweep):
     assert f"{sweep.out}/tensorboard/{RESUMED}</code>" in (sweep.out / "report.html").read_text()
     assert [*sweep.out.parent.iterdir()] == [sweep.out]
     assert not [p for p in sweep.out.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
+    written = [record for p in sweep.out.rglob("*.wandb") for record in wandb_records(p)]
+    assert {record.WhichOneof("record_type") for record in written}.isdisjoint({"output_raw"})
+    assert written
 
 
 def test_a_completed_run_is_not_launched_again_for_a_tracker(layouts_sweep, tmp_path):

@@ -95,6 +95,17 @@ def test_an_interrupt_changes_nothing_and_another_seed_draws_other_points():
     assert rates(other) != rates(whole)[:3]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_it_follows_a_slope_to_the_smallest_batch(seed):
+    def answer(settings):
+        return bowl(settings) + 0.1 * math.log(settings["train.global_batch_size"] / 8)
+
+    space = [RATE, "train.global_batch_size=8,16,32,64", *BUDGET, f"tune.seed={seed}"]
+    summary, _ = searched(answer, *space, "tune.max_runs=10")
+    assert summary["winner"]["loss"] < 3 * 1.005
+
+
 def test_the_hours_count_across_commands():
     summary, first = searched(bowl, RATE, "tune.max_gpu_hours=0.25")
     assert (len(first), summary["stop"]["reason"]) == (2, "max_gpu_hours")

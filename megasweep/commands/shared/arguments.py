@@ -57,6 +57,8 @@ def parse_config_arguments(
     """Parse, and obey Hydra's flags. Afterwards `config_dir` and `config_name` say it all."""
     args = parser.parse_intermixed_args(arguments)
     request = request_in(args)
+    if (args.cfg or args.info) and getattr(args, "json", False):
+        raise UsageError("--cfg and --info print Hydra's own text, so they do not go with --json.")
     if args.cfg or args.info or any(getattr(args, flag, False) for flag in ("help", "hydra_help")):
         from megasweep.commands.shared.hydra_flags import show
 

@@ -16,6 +16,8 @@ def install(run: TrackedRun) -> None:
     os.environ.setdefault("WANDB_CACHE_DIR", str(run.run_dir / "wandb" / "cache"))
     # In seconds. By default, a job that is killed loses its last 15.
     os.environ.setdefault("WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL", "1")
+    # W&B would copy the output before the supervisor has hidden the secrets in it.
+    os.environ.setdefault("WANDB_CONSOLE", "off")
     import wandb
 
     def init(megatrons: Function, **given: Any) -> Any:

@@ -11,6 +11,7 @@ from megasweep.analysis.study.reading import study_of
 from tests.analysis.study.ladders import (
     AT,
     RATES,
+    SIZES,
     TARGET,
     TITLES,
     best_batch,
@@ -187,3 +188,50 @@ def test_differences_within_the_seeds_noise_are_ties():
 def test_the_order_of_the_rows_does_not_matter():
     rows = grid(rates=RATES[::2], batches=(32, 128, 512, 2048))
     assert found_in(rows[::-1]) == found_in(rows)
+
+
+@pytest.mark.parametrize(("rate", "fate"), [(1.2, "lowered by"), (0.3, "left out of the loss law")])
+def test_one_untuned_run_at_the_largest_size_does_not_bend_the_law(rate, fate):
+    place = 1.6e9, 4.8e10
+    settings = rate * best_rate(*place), 512
+    found = found_in([*grid(), [*place, *settings, loss_at(*place, *settings)]])
+    assert_true_forecast(found, within=2e-4)
+    assert fate in " ".join(found["notes"])
+
+
+def test_a_size_that_was_swept_at_one_batch_is_corrected_where_the_law_needs_it():
+    def tilted(params, tokens, lr, batch):
+        """A larger batch bears a higher rate."""
+        return loss_at(params, tokens, lr * (best_batch(params, tokens) / batch) ** 0.5, batch)
+
+    rows = [r[:4] for r in grid(SIZES[:3], (10, 40)) if r[0] < 4e8 or r[3] == 1024]
+    found = found_in([[*row, tilted(*row)] for row in rows])
+    assert_true_forecast(found)
+    assert found["laws"]["loss"]["points"] == 6
+
+
+@pytest.mark.parametrize(
+    ("rows", "at"),
+    [
+        (final_losses(ratios=[30]) + final_losses([1e8], [90]), TARGET),
+        ([[n, d, lowest_loss(n, d)] for n in SIZES for d in (5e9, 2e10)], (2.4e9, 5e9)),
+        ([[n, d, lowest_loss(n, d)] for n in SIZES for d in (5e9, 2e10)], (2.4e9, 2e10)),
+    ],
+)
+def test_runs_beside_a_line_do_not_take_its_forecast_away(rows, at):
+    (forecast,) = found_in(rows, at=at)["forecasts"]
+    assert forecast["loss"] == pytest.approx(lowest_loss(*at), rel=0.002)
+
+
+def test_a_law_that_the_grids_edge_has_narrowed_asks_for_a_wider_grid():
+    rows = [row for row in grid() if row[0] == 8e8 or row[2] <= 1e-3]
+    assert "Widen the grid" in found_in(rows)["forecasts"][0]["refusals"]["lr"]
+
+
+def test_a_rate_that_is_far_too_low_has_not_diverged():
+    rows = [[1e8, 2e9, lr, 64, loss] for lr, loss in ((1e-6, 9), (3e-3, 3.1), (1e-1, 9))]
+    assert [one["lr"] for one in found_in(rows)["best"][0]["diverged"]] == [1e-1]
+
+
+def test_a_few_runs_over_two_settings_get_a_warning():
+    assert "may be far off" in found_in(grid([1e8], [30])[::8])["warnings"][-1]

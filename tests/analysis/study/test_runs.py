@@ -75,6 +75,13 @@ def test_only_runs_of_equal_tokens_size_and_data_are_rivals():
 
 
 @pytest.mark.slow
+def test_a_run_that_only_learned_slowly_has_not_diverged():
+    run("good", lr=1e-3)
+    run("large_batch", losses=np.linspace(8, 6, 100), lr=2e-3)
+    assert studied("logs")["best"][0]["diverged"] == []
+
+
+@pytest.mark.slow
 def test_a_run_that_was_cut_short_is_never_the_best():
     run("whole", lr=1e-3)
     cut = run("cut", losses=curve(-0.3)[:60], end="", lr=2e-3)

@@ -69,6 +69,10 @@ def test_sizes_may_be_written_as_people_say_them():
         ("params,tokens,loss\n1e8,2e9,good\n", "loss is 'good'"),
         ("params,tokens,lr,loss\n1e8,2e9,0,3\n", "lr is '0'"),
         ("params,tokens,loss\n" + "1,1,1\n" * 100_001, "Give it 1 to 100,000"),
+        (
+            "params,tokens,loss\n" + "".join(f"{n},1,1\n" for n in range(1, 10_002)),
+            "which is over 10,000",
+        ),
         ("PK\x03\x04", "Save it as CSV"),
     ],
     ids=lambda value: value[:30],

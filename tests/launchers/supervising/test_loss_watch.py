@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import megasweep
 from megasweep.analysis.logs.reader import read_log
 from megasweep.launchers.supervising.loss_watch import LossWatch, Stopping
+from megasweep.launchers.supervising.pruning import Entrant, publish
 from megasweep.sweeps.store.attempts import new_attempt
 from tests.helpers import iteration_line, write
 
@@ -90,6 +92,17 @@ def test_skipped_steps_end_a_run_only_once_no_loss_scale_is_left_to_try():
 def test_a_run_that_goes_on_after_a_nan_is_stopped():
     gone = [iteration_line(n, None, of=99, nan=1) for n in range(6, 9)]
     assert lost(lines(falling(5), of=99) + gone) == ("nan", "the loss is NaN at iteration 6")
+
+
+@pytest.mark.parametrize(("losses", "is_pruned"), [(BLOWN, False), (ROUGH, True)])
+def test_a_run_that_is_blowing_up_is_not_taken_for_one_that_is_behind(losses, is_pruned):
+    own = Entrant(name="own", task="", training="own", samples=64, lr=1, batch=8)
+    Path("rival").mkdir()
+    publish(Path("rival"), replace(own, training="other"), [(1, 3.0)])
+    attempt = new_attempt(Path("run"))
+    watch = LossWatch(Stopping(if_diverged=True, vocabulary=256, entrant=own, rungs=(5,)), attempt)
+    watch.see("".join(lines(losses[:5], of=20)))
+    assert bool((attempt.folder / "rung-5").read_text()) == is_pruned
 
 
 def test_a_resumed_run_is_judged_with_its_earlier_steps():

@@ -30,6 +30,8 @@ def planned(*overrides):
         ("model.normalization", "LayerNorm", []),
         ("train.train_iters", "10", ["train.tokens=5120", "model.seq_length=32"]),
         ("train.global_batch_size", "48", ["train.global_batch_size=auto", "+n=3", "gpus=${n}"]),
+        ("train.tokens", "1000000", ["train.tokens=1M"]),
+        ("train.tokens", "1000000000000", ["train.tokens=1e12"]),
         ("train.seed", "1234", ["repeats=2"]),
         ("sizes.${model.name}", "7", ["+sizes={gpt_tiny:7}"]),
         ("hydra:runtime.choices.model", "gpt_tiny", []),
@@ -37,6 +39,26 @@ def planned(*overrides):
 )
 def test_the_folder_is_named_after_a_setting(tmp_path, key, value, overrides):
     assert planned(*overrides, f"out=out/${{{key}}}").out == tmp_path / "out" / value
+
+
+@pytest.mark.parametrize(
+    ("reading", "effect"),
+    [
+        ("+megatron.args.save_interval=${train.eval_interval}", "is left out"),
+        ("+env.X=${model.num_experts}", "is left out"),
+        ("out=o/e${model.num_experts}", "has the word None"),
+    ],
+)
+def test_reading_a_setting_that_has_no_value_gets_a_warning(reading, effect):
+    assert [text for text in planned(reading).warnings if effect in text]
+    given = planned(reading, "model=moe_tiny", "train.eval_interval=5")
+    assert [text for text in given.warnings if effect in text] == []
+
+
+def test_a_budget_for_each_parameter_is_read_as_tokens():
+    (run,) = planned("gpus=1", "train.tokens_per_parameter=20", "+env.X=${train.tokens}").runs
+    step = run.settings["train.global_batch_size"] * run.settings["model.seq_length"]
+    assert int(run.env["X"]) == pytest.approx(step * run.settings["train.train_iters"], abs=step)
 
 
 def test_reading_a_setting_changes_no_run():
@@ -131,6 +153,7 @@ def test_now_is_one_moment_for_the_whole_sweep():
         (["+sizes={a:1}", "+env.X=${sizes.${parallel.tp}}"], "inside another interpolation"),
         (["+env.X=${hydra:job.num}"], r"^\$\{hydra:job.num\} would change .* \$\{run.id\}"),
         (["+env.X=${hydra:launcher.partition}"], "has no value for a run"),
+        (["trackers=[mlflow]", "tracking.mlflow_uri=${out}/store"], "Give out=DIR"),
         (["+env.X=${now:}"], "needs a format"),
         (["model.hidden_size=${model.ffn_hidden_size}"], "model.hidden_size"),
         (["+env.MY_TOKEN=abcdefgh${parallel.tp}"], "a secret, cannot vary"),
