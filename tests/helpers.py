@@ -85,11 +85,14 @@ def write(path, text):
     return path
 
 
-def iteration_line(iteration, loss, ms=100.0, *, of=4, skipped=0, nan=0, stamp="10:00:00"):
+def iteration_line(
+    iteration, loss, ms=100.0, *, of=4, skipped=0, nan=0, stamp="10:00:00", samples=8
+):
     """A step in the format of Megatron's training_log. A loss of None leaves the field out."""
     loss_field = "" if loss is None else f" lm loss: {loss:.6E} |"
     return (
-        f" [2026-01-05 {stamp}] iteration {iteration:8d}/{of:8d} | consumed samples: {8:12d} |"
+        f" [2026-01-05 {stamp}] iteration {iteration:8d}/{of:8d} |"
+        f" consumed samples: {samples:12d} |"
         f" elapsed time per iteration (ms): {ms:.1f} | learning rate: 1.000000E-03 |"
         f" global batch size:     8 |{loss_field} loss scale: 1.0 | grad norm: 1.250 |"
         f" number of skipped iterations: {skipped:3d} | number of nan iterations: {nan:3d} |\n"

@@ -18,8 +18,12 @@ def sweep(root, *overrides, fails=lambda run: False, ms=None, header=lambda run:
         attempt = new_attempt(folder.home(run))
         loss = run.settings["train.seed"] + run.tp / 100
         times = [ms(run, n) if ms else 50 * run.tp + run.dp for n in range(1, 21)]
-        lines = [iteration_line(n, loss, 1 if fails(run) else t) for n, t in enumerate(times, 1)]
-        batch = f"size: {run.settings['train.global_batch_size']}"
+        size = run.settings["train.global_batch_size"]
+        lines = [
+            iteration_line(n, loss, 1 if fails(run) else t, samples=n * size)
+            for n, t in enumerate(times, 1)
+        ]
+        batch = f"size: {size}"
         peak = memory(0, (1200 if run.fp8 == "none" else 900) / run.tp)
         text = header(run) + "".join(lines).replace("size:     8", batch) + peak + "\n"
         attempt.log.write_text(text + fails(run) * f"OutOfMemoryError: {HOSTILE}\n")

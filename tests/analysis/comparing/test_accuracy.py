@@ -40,5 +40,5 @@ def test_the_report_shows_predicted_beside_measured(tmp_path):
 @pytest.mark.slow
 def test_a_report_without_predictions_has_no_columns_for_them(tmp_path):
     results = megasweep.load(shutil.copytree(ROOT / "tests/data/sweep-v1", tmp_path / "old"))
-    assert results.runs.filter(like="pred_").isna().all().tolist() == [True] * 8
+    assert results.runs.filter(like="pred_").isna().all().tolist() == [True] * 11
     assert "Predicted" not in page(results, tmp_path).text

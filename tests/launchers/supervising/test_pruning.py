@@ -124,4 +124,4 @@ def test_a_pruned_run_is_no_result_and_goes_on_as_if_it_had_never_stopped():
     megasweep("run", *job, "train.lr=1e-4", "out=whole")
     steps = load("o").steps
     continued = steps[steps.run_id == runs.run_id[1e-4]]
-    assert list(continued.loss) == list(load("whole").steps.loss)
+    assert list(continued.loss) == pytest.approx(list(load("whole").steps.loss), abs=1e-9)

@@ -198,7 +198,7 @@ def test_the_advice_on_unequal_batches_mends_them():
     ],
 )
 def test_a_plan_warns_where_a_budget_misleads(line, warning):
-    write_dataset(Path("few"), [[1] * 10_000], 10)
+    write_dataset(Path("few"), [[1] * 100] * 100, 10)
     (given_warning,) = planned(line).warnings
     assert warning in given_warning
 

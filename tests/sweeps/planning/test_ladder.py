@@ -101,7 +101,7 @@ def test_a_smaller_gpu_gets_a_layout_that_fits_it():
 def test_the_ladder_in_the_docs_is_a_whole_file():
     section = (ROOT / "docs/loss.md").read_text().split("## A ladder")[1]
     write(Path("conf/sweep/mine.yaml"), re.search(r"```yaml\n(.*?)```", section, re.DOTALL)[1])
-    write_dataset(Path("data"), [[1, 2]], 10)
+    write_dataset(Path("data"), [[1, 2]] * 100, 10)
     own = plan(
         ["sweep=mine", "hardware=h100", "data.path=data", "train.lr=1e-3"], config_dir="conf"
     )

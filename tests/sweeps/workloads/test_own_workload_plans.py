@@ -48,6 +48,8 @@ def test_a_mistake_in_a_workload_is_named(own, file, old, new, said):
 
 @pytest.fixture
 def planned_here(own, capsys):
+    sys.modules.pop("sorting", None)  # another test may have imported the example itself
+
     def with_change(old, new):
         edit(own / "sorting.py", old, new)
         sweep = ["--config-dir=own", "workload=sorting", "hardware=cpu", "workload.size=1,2"]
