@@ -120,7 +120,7 @@ def data_covers_budget(s: Settings) -> str | None:
     if s.data.path is None:
         is_ladder = s.train.tokens_per_parameter
         return "a loss on mock data means nothing; give data.path" if is_ladder else None
-    shares = list(map(float, s.train.split.split(",")))
+    shares = _split_shares(s)
     if asked > (held := read_blend(s.data.path).tokens * shares[0] / sum(shares)):
         return f"the budget is more than the data's {held:,.0f} tokens for training, so they repeat"
     return None
@@ -194,12 +194,16 @@ def data_has_one_source(s: Settings) -> str | None:
     return None
 
 
+def _split_shares(s: Settings) -> list[float]:
+    return [float(share) for share in s.train.split.split(",")]
+
+
 def validation_has_data(s: Settings) -> str | None:
     args = s.megatron.args
     if args.get("train_data_path") and s.train.eval_iters and not args.get("valid_data_path"):
         return "train_data_path needs megatron.args.valid_data_path, or train.eval_iters=0"
-    _, validation, *_ = [*s.train.split.split(","), "0"]
-    if s.data.path and s.train.eval_iters and not float(validation):
+    _, validation, *_ = [*_split_shares(s), 0]
+    if s.data.path and s.train.eval_iters and not validation:
         return f"split={s.train.split} leaves nothing to validate on; set train.eval_iters=0"
     return None
 
@@ -209,7 +213,7 @@ def every_split_has_a_document(s: Settings) -> str | None:
     if s.data.path is None:
         return None
     documents = read_blend(s.data.path).fewest_documents
-    shares = [float(share) for share in s.train.split.split(",")]
+    shares = _split_shares(s)
     ends = [round(end * documents) for end in accumulate(share / sum(shares) for share in shares)]
     parts = zip(("training", "validation", "test"), shares, [0, *ends], ends, strict=False)
     for name, share, start, end in parts:

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,13 @@ class Blend:
     fewest_documents: int  # in one of its files
 
 
+class _Sample(NamedTuple):
+    digest: str
+    largest_token: int
+    tokens: int
+    documents: int
+
+
 @functools.cache
 def read_blend(path: str | tuple[str, ...]) -> Blend:
     """Check `data.path`: one prefix, several, or weights and prefixes in turn."""
@@ -45,10 +53,10 @@ def read_blend(path: str | tuple[str, ...]) -> Blend:
     pairs = zip(weights, prefixes, strict=True)
     return Blend(
         argv=tuple(word for pair in pairs for word in pair) if weighted else tuple(prefixes),
-        fingerprint=hashlib.sha256("".join(digest for digest, *_ in samples).encode()).hexdigest(),
-        largest_token=max(largest for _, largest, _ in samples),
-        tokens=sum(tokens for *_, tokens in samples),
-        fewest_documents=min(_read_index(Path(f"{prefix}.idx"))[2] for prefix in prefixes),
+        fingerprint=hashlib.sha256("".join(one.digest for one in samples).encode()).hexdigest(),
+        largest_token=max(one.largest_token for one in samples),
+        tokens=sum(one.tokens for one in samples),
+        fewest_documents=min(one.documents for one in samples),
     )
 
 
@@ -80,8 +88,8 @@ def dataset_prefix(name: str) -> str:
     return str(user_path(name)).removesuffix(".bin").removesuffix(".idx")
 
 
-def _sample(prefix: str) -> tuple[str, int, int]:
-    """Return a digest and the largest token, from a sample of bounded size, and the length."""
+def _sample(prefix: str) -> _Sample:
+    """The digest and the largest token come from a sample of bounded size."""
     index, tokens = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
     for file in (index, tokens):
         if not file.is_file():
@@ -91,7 +99,7 @@ def _sample(prefix: str) -> tuple[str, int, int]:
                 "`megasweep data` makes from text."
                 + (f" That folder has: {', '.join(nearby)}." if nearby else "")
             )
-    token_type, expected_bytes, _ = _read_index(index)
+    token_type, expected_bytes, documents = _read_index(index)
     if (size := tokens.stat().st_size) < max(expected_bytes, 1):
         raise UsageError(
             f"data.path: {tokens} has {size} bytes, fewer than its index lists. "
@@ -103,7 +111,7 @@ def _sample(prefix: str) -> tuple[str, int, int]:
         [values[at : at + _SAMPLE_TOKENS] for at in range(0, len(values), stride)]
     )
     digest = hashlib.sha256(f"{size} {index.stat().st_size}".encode() + sample.tobytes())
-    return digest.hexdigest(), int(sample.max()), len(values)
+    return _Sample(digest.hexdigest(), int(sample.max()), len(values), documents)
 
 
 def _read_index(index: Path) -> tuple[np.dtype[np.integer], int, int]:
