@@ -15,17 +15,14 @@ import json
 import logging
 import os
 import signal
-import socket
 import sys
-import time
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from . import affinity, log
+from .rendezvous import Rendezvous
 
-_LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -43,18 +40,17 @@ def torchrun(world: int, nodes: int = 1) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    with _open_rendezvous(world, nodes) as listener:
-        node = int(os.environ["NODE_RANK"])
-        # torchrun's store joins this one. By itself, it would listen on every network interface.
-        _store = _serve_store(listener) if node == 0 else None  # it serves while it is referenced
+    rendezvous = Rendezvous(world, nodes)
+    # torchrun's store joins this one. By itself, it would listen on every network interface.
+    rendezvous.serve_store()
     config = LaunchConfig(
         min_nodes=nodes,
         max_nodes=nodes,
         nproc_per_node=world // nodes,
         run_id="megasweep",
         rdzv_backend="static",
-        rdzv_endpoint=f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}",
-        rdzv_configs={"rank": node},
+        rdzv_endpoint=rendezvous.endpoint,
+        rdzv_configs={"rank": rendezvous.node},
         max_restarts=0,
         logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
     )
@@ -63,6 +59,7 @@ def torchrun(world: int, nodes: int = 1) -> int:
     # torchrun would fill in $local_rank, and turn $$ into $.
     words = [word.replace("$", "$$") for word in (*script, "--rank-cpus", cpus, *sys.argv[1:])]
     logging.disable(logging.ERROR)  # the log reader would take torchrun's summary for the cause
+    code = 0
     try:
         elastic_launch(config, sys.executable)(*words)
     except ChildFailedError as error:
@@ -72,11 +69,12 @@ def torchrun(world: int, nodes: int = 1) -> int:
             error.failures.items(),
             key=lambda f: (f[1].timestamp, f[1].exitcode > 0 or f[1].exitcode == -signal.SIGTERM),
         )
-        return _report_failure(rank, failure.exitcode)
+        code = _report_failure(rank, failure.exitcode)
     except SignalException as error:
         signal.signal(error.sigval, signal.SIG_DFL)
         signal.raise_signal(error.sigval)
-    return 0
+    rendezvous.leave(has_failed=bool(code))
+    return code
 
 
 def run_ranks(
@@ -93,71 +91,27 @@ def run_ranks(
     """
     count = world // nodes
     cpus = [] if one_per_node else affinity.cpus_by_rank(count)
-    ranks = {}
+    rendezvous = Rendezvous(world, nodes)
 
     def start(rank: int) -> None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % count))
-        _store = _serve_store(listener) if with_store and rank == 0 else None
-        listener.close()
+        rendezvous.listener.close()
         be_rank(cpus, main)
 
-    with _open_rendezvous(world, nodes) as listener:
-        if with_store:
-            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # every rank joins as a client
-        else:
-            listener.close()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        first = int(os.environ["NODE_RANK"]) * count
-        for rank in [first] if one_per_node else range(first, first + count):
-            ranks[fork(functools.partial(start, rank))] = rank
-    return _wait(ranks)
-
-
-def _open_rendezvous(world: int, nodes: int) -> socket.socket:
-    """Set the variables that all of this node's ranks share, and return a socket on a free port.
-
-    The first node serves torch's store from this very socket, so no other job can take the port.
-    """
-    node = int(os.environ["SLURM_PROCID"]) if nodes > 1 else 0
-    interface = "" if nodes > 1 and node == 0 else _LOOPBACK
-    listener = socket.create_server((interface, 0), backlog=world)
-    host, port = _LOOPBACK, str(listener.getsockname()[1])
-    if nodes > 1:
-        host, port = _share_address(node, port)
+    if with_store:
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # every rank joins as a client
     else:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ.update(
-        MASTER_ADDR=host,
-        MASTER_PORT=port,
-        WORLD_SIZE=str(world),
-        LOCAL_WORLD_SIZE=str(world // nodes),
-        NODE_RANK=str(node),
-        NNODES=str(nodes),
-    )
-    return listener
-
-
-def _share_address(node: int, port: str) -> tuple[str, str]:
-    """Return the first node's host and port, which it writes into the attempt's shared folder."""
-    file = Path(os.environ["MEGASWEEP_ATTEMPT"], "rendezvous")
-    if node == 0:
-        partial = file.with_suffix(".partial")
-        partial.write_text(f"{socket.gethostname()} {port}")
-        partial.replace(file)
-    while file not in file.parent.iterdir():  # NFS would remember that exists() was false
-        time.sleep(0.1)
-    host, port = file.read_text().split()
-    return host, port
-
-
-def _serve_store(listener: socket.socket) -> object:
-    from torch.distributed import TCPStore
-
-    port = listener.getsockname()[1]
-    options = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
-    return TCPStore(_LOOPBACK, port, master_listen_fd=listener.detach(), **options)
+        rendezvous.listener.close()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    first = rendezvous.node * count
+    own = [first] if one_per_node else range(first, first + count)
+    ranks = {fork(functools.partial(start, rank)): rank for rank in own}
+    if with_store:
+        rendezvous.serve_store()  # here, as under torchrun, since any rank may be the last to end
+    code = _wait(ranks)
+    rendezvous.leave(has_failed=bool(code))
+    return code
 
 
 def be_rank(cpus_by_rank: Sequence[Collection[int]], main: Callable[[], None]) -> None:

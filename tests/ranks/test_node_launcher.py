@@ -67,6 +67,38 @@ def test_two_nodes_meet_through_the_attempts_folder(how, tmp_path):
     assert list(map(finish, nodes)) == [(0, "2.0 1\n"), (0, "2.0 0\n")]
 
 
+@pytest.mark.slow
+def test_the_store_outlasts_a_node_that_is_slow_to_leave_torchruns_exit_barrier(tmp_path):
+    def node(number, **env):
+        env |= {"MEGASWEEP_ATTEMPT": str(tmp_path), "SLURM_PROCID": number}
+        return start("torchrun", 2, "pass", nodes=2, **env)
+
+    nodes = [node("0"), node("1", LATE_IN_EXIT_BARRIER="1")]
+    assert list(map(finish, nodes)) == [(0, ""), (0, "")]
+    assert [file.name for file in tmp_path.glob("rendezvous*")] == ["rendezvous"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_the_store_outlasts_the_first_of_the_forked_ranks(nodes, tmp_path):
+    code = ALL_REDUCE + (
+        "import time; store = d.distributed_c10d._get_default_store()\n"
+        "if d.get_rank() == 1: time.sleep(1); print(store.add('late', 7))"
+    )
+    env = {"MEGASWEEP_ATTEMPT": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
+    launchers = [start("fork", 2, code, nodes=nodes, SLURM_PROCID=n, **env) for n in "01"[:nodes]]
+    assert list(map(finish, launchers)) == [(0, ""), (0, "7\n")][-nodes:]
+
+
+@pytest.mark.parametrize("failing", "01")
+def test_no_node_waits_for_one_that_failed(failing, tmp_path):
+    code = f"os.environ['RANK'] == '{failing}' and sys.exit(3)"
+    env = {"MEGASWEEP_ATTEMPT": str(tmp_path)}
+    nodes = {node: start("fork", 2, code, nodes=2, SLURM_PROCID=node, **env) for node in "01"}
+    assert finish(nodes.pop(failing)) == (3, f"megasweep: rank {failing} exited with 3\n")
+    assert list(map(finish, nodes.values())) == [(0, "")]
+
+
 @both_ways
 def test_each_rank_has_its_variables_its_cpus_and_the_arguments_unchanged(how, tmp_path):
     code = (

@@ -62,6 +62,7 @@ def test_a_gpu_rank_loads_no_emulation_and_nothing_of_the_login_node(tmp_path):
             ".entry",
             ".log",
             ".node_launcher",
+            ".rendezvous",
             ".warm_start",
             ".fixes",
             ".megatron_import",

@@ -44,7 +44,7 @@ def run(**settings: Any) -> None:
     timing.report(measured)
     release_memory()
     _report_parity(spec, _largest_difference(spec, inputs, measured.output, mesh))
-    distributed.barrier()  # rank 0 serves the rendezvous, and must not leave first
+    distributed.barrier()  # no rank closes its connections while another still uses them
     distributed.destroy_process_group()
 
 
