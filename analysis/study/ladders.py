@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from megasweep.analysis.comparing.seeds import Noise
 from megasweep.analysis.study.laws import Forecast, Laws
 from megasweep.analysis.study.points import Series
-from megasweep.analysis.study.rungs import Noise, Rung, Setting, rungs_of, seed_noise
+from megasweep.analysis.study.rungs import Rung, Setting, rungs_of, seed_noise
 
 
 @dataclass(frozen=True)

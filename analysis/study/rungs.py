@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from megasweep.analysis.comparing.axes import varying
 from megasweep.analysis.comparing.configurations import grouped, settings_key
+from megasweep.analysis.comparing.seeds import Noise
 from megasweep.analysis.runs.timing import Floats
 from megasweep.analysis.study.optimum import Best, Optimum, levels_of, optimum_of
 from megasweep.analysis.study.points import DIVERGED, FINISHED, Point
@@ -47,14 +47,6 @@ class Setting:
         return statistics.fmean(self.losses) if self.outcome == FINISHED else math.inf
 
 
-@dataclass(frozen=True)
-class Noise:
-    """How far a seed moves a loss."""
-
-    share: float  # the standard deviation
-    freedom: int
-
-
 @dataclass(frozen=True, eq=False)
 class Rung:
     params: float
@@ -73,12 +65,10 @@ class Rung:
         """Return the settings that a t-test at 95% cannot tell from the best."""
         if not (noise and (best := self.best)):
             return []
-        allowed = float(stdtrit(noise.freedom, 0.975)) * noise.share
         return [
             other
             for other in self.finished[1:]
-            if math.log(other.loss / best.loss)
-            <= allowed * math.sqrt(1 / len(other.losses) + 1 / len(best.losses))
+            if noise.explains(other.loss / best.loss, len(other.losses), len(best.losses))
         ]
 
     @cached_property
@@ -181,12 +171,10 @@ def _rung(points: list[Point]) -> Rung:
 
 def seed_noise(rungs: Sequence[Rung]) -> Noise | None:
     """Pool the spread between seeds, over the settings that are near the best of their rung."""
-    logs = [
-        np.log(setting.losses)
+    noise = Noise.pooled(
+        setting.losses
         for rung in rungs
         for setting in rung.finished
-        if len(setting.losses) > 1 and setting.loss <= _NEAR * rung.settings[0].loss
-    ]
-    freedom = sum(len(own) - 1 for own in logs)
-    squares = sum(len(own) * float(own.var()) for own in logs)
-    return Noise(math.sqrt(squares / freedom), freedom) if squares else None
+        if setting.loss <= _NEAR * rung.settings[0].loss
+    )
+    return noise if noise and noise.share else None  # rows that repeat exactly are no seeds

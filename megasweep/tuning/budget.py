@@ -16,7 +16,7 @@ from megasweep.tuning.trials import Trials
 
 HOUR = 3600
 ASSUMED_STARTUP_S = {"cuda": 60, "cpu": 10}  # until a run has shown it
-MOST_FOR_REPEATS = 1 / 3  # the largest share of the budget that is kept back for repeats
+_MOST_FOR_REPEATS = 1 / 3  # the largest share of the budget that is kept back for repeats
 
 
 class Stop(StrEnum):
@@ -70,6 +70,13 @@ class Budget:
     @property
     def hours_left(self) -> float:
         return (self.limits.max_gpu_hours or math.inf) - self.hours
+
+    def kept_for(self, repeats: int, hours_each: float) -> tuple[int, float]:
+        """Return the runs and GPU-hours to keep back still, for so many repeats in all."""
+        done = [trial.run for trial in self.trials if trial.key.repeat]
+        runs = min(repeats, math.floor(_MOST_FOR_REPEATS * (self.limits.max_runs or 0)))
+        hours = min(repeats * hours_each, _MOST_FOR_REPEATS * (self.limits.max_gpu_hours or 0))
+        return max(runs - len(done), 0), max(hours - sum(map(self.hours_of, done)), 0)
 
     def hours_of(self, job: Job) -> float:
         attempts = attempts_in(self.folder.home(job))

@@ -1,20 +1,12 @@
 """Decide what a search launches next, within its budget."""
 
-import math
 import statistics
 from collections.abc import Collection, Iterator, Set
 from functools import cached_property
 
 from megasweep.sweeps.prediction.predictor import capacity_gib
 from megasweep.sweeps.store.folder import SweepFolder
-from megasweep.tuning.budget import (
-    ASSUMED_STARTUP_S,
-    HOUR,
-    MOST_FOR_REPEATS,
-    Budget,
-    Stop,
-    seconds_of,
-)
+from megasweep.tuning.budget import ASSUMED_STARTUP_S, HOUR, Budget, Stop, seconds_of
 from megasweep.tuning.search import SAFE_SHARE, Search
 from megasweep.tuning.space import Space
 from megasweep.tuning.trials import Key, Outcome, Standings, Trial, Trials
@@ -144,14 +136,8 @@ class Policy:
         hours_left -= sum(map(self._cost, (*self._under_way, *chosen, key)))
         if spares_repeats and (winner := self.standings.winner):
             repeats = (tune.finalists + 1) * (self._seeds - 1)
-            done = [trial for trial in self._trials if trial.key.repeat]
-            kept = min(repeats, math.floor(MOST_FOR_REPEATS * (tune.max_runs or 0)))
-            runs_left -= max(kept - len(done), 0)
-            kept_hours = min(
-                repeats * self._cost(Key(winner.option, 1)),
-                MOST_FOR_REPEATS * (tune.max_gpu_hours or 0),
-            )
-            hours_left -= max(kept_hours - sum(budget.hours_of(trial.run) for trial in done), 0)
+            runs, hours = budget.kept_for(repeats, self._cost(Key(winner.option, 1)))
+            runs_left, hours_left = runs_left - runs, hours_left - hours
         if runs_left < 0 and key not in self._trials.by_key:
             return Stop.MAX_RUNS
         return Stop.MAX_GPU_HOURS if hours_left < 0 else None

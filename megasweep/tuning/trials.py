@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from megasweep.analysis.comparing.configurations import grouped
 from megasweep.analysis.comparing.groups import compared_runs
+from megasweep.analysis.comparing.seeds import Noise
 from megasweep.analysis.runs.compared_run import ComparedRun
 from megasweep.analysis.runs.frames import load
 from megasweep.analysis.runs.gpus import usual_gpu
@@ -190,17 +190,16 @@ class Standings:
     def __init__(self, timed: dict[int, list[Trial]]) -> None:
         entrants = (Entrant(option, trials) for option, trials in timed.items())
         self.entrants = sorted(entrants, key=lambda entrant: entrant.seconds)
-        self._freedom = sum(len(entrant.trials) - 1 for entrant in self.entrants)
+        self._noise = Noise.pooled(entrant.times for entrant in self.entrants)
 
     @property
     def winner(self) -> Entrant | None:
         return next(iter(self.entrants), None)
 
-    @cached_property
+    @property
     def spread(self) -> float | None:
         """The standard deviation between runs of one option, as a share, pooled over them all."""
-        squares = sum(len(e.times) * float(np.log(e.times).var()) for e in self.entrants)
-        return math.sqrt(squares / self._freedom) if self._freedom else None
+        return self._noise.share if self._noise else None
 
     @property
     def ties(self) -> list[Entrant]:
@@ -208,12 +207,11 @@ class Standings:
 
     def _is_tied(self, entrant: Entrant) -> bool:
         winner = self.entrants[0]
-        if self.spread is None:  # without repeats there are only the intervals of single runs
+        if self._noise is None:  # without repeats there are only the intervals of single runs
             ours, theirs = entrant.runs[0].step_ms, winner.runs[0].step_ms
             return bool(ours and theirs and ours.overlaps(theirs))
-        error = self.spread * math.sqrt(1 / len(entrant.times) + 1 / len(winner.times))
-        gap = math.log(entrant.seconds / winner.seconds)
-        return gap <= float(stdtrit(self._freedom, 0.975)) * error + 1e-12
+        ratio = entrant.seconds / winner.seconds
+        return self._noise.explains(ratio, len(entrant.times), len(winner.times))
 
     def finalists(self, most: int) -> list[Entrant]:
         return [

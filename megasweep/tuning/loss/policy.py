@@ -1,13 +1,12 @@
 """Decide what a search for loss launches next, within its budget."""
 
 import itertools
-import math
 import statistics
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from megasweep.analysis.study.scores import Measure, final_loss
-from megasweep.tuning.budget import ASSUMED_STARTUP_S, HOUR, MOST_FOR_REPEATS, Budget, Stop
+from megasweep.tuning.budget import ASSUMED_STARTUP_S, HOUR, Budget, Stop
 from megasweep.tuning.loss.candidates import Candidates, LossTrials
 from megasweep.tuning.loss.sampling import Result, proposals
 from megasweep.tuning.loss.space import BATCH, LossSpace
@@ -138,11 +137,8 @@ class LossPolicy:
             hours_left -= max(self._cost(other) - budget.hours_of(by_key[other].run), 0)
         if not key.repeat:
             repeats = len(self._space.tasks) * tune.finalists * (tune.seeds(1) - 1)
-            done = [trial for trial in self.trials if trial.key.repeat]
-            kept = min(repeats, math.floor(MOST_FOR_REPEATS * (tune.max_runs or 0)))
-            runs_left -= max(kept - len(done), 0)
-            hours = min(repeats * self._cost(key), MOST_FOR_REPEATS * (tune.max_gpu_hours or 0))
-            hours_left -= max(hours - sum(budget.hours_of(trial.run) for trial in done), 0)
+            runs, hours = budget.kept_for(repeats, self._cost(key))
+            runs_left, hours_left = runs_left - runs, hours_left - hours
         if is_new and runs_left < 0:
             self._limit_met = Stop.MAX_RUNS
         elif hours_left < 0:

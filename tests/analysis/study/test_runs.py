@@ -1,6 +1,5 @@
 import math
 import re
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +28,7 @@ def run(name, gap=0.0, *, validation=None, losses=None, end=DONE, **arguments):
         values = f"lm loss value: {validation:E} | lm loss PPL: 7.0"
         end += f" validation loss at iteration 100 on validation set | {values} | \n"
     losses = curve(gap) if losses is None else losses
-    path, samples = log(f"logs/{name}.log", losses, end=end, **SHAPE | arguments), count(8, 8)
-    text = re.sub(r"(?<=consumed samples:) +8", lambda _: f" {next(samples)}", path.read_text())
-    path.write_text(text)
-    return path
+    return log(f"logs/{name}.log", losses, end=end, **SHAPE | arguments)
 
 
 def text_of(path):

@@ -50,9 +50,9 @@ def log(path, losses=None, *, norm=1.25, ms=100.0, peak=None, lines=None, end=DO
     every = arguments.get("log_interval", 1)
     norms = np.broadcast_to(norm, len(losses))
     steps = {
-        n * every: iteration_line(n * every, loss, ms + n % 3 / 10, of=len(losses) * every).replace(
-            "norm: 1.250", f"norm: {norms[n - 1]:.3f}"
-        )
+        n * every: iteration_line(
+            n * every, loss, ms + n % 3 / 10, of=len(losses) * every, samples=8 * n * every
+        ).replace("norm: 1.250", f"norm: {norms[n - 1]:.3f}")
         for n, loss in enumerate(losses, 1)
     }
     text = "".join((steps | (lines or {})).values()) + (memory(0, peak) + "\n" if peak else "")
