@@ -35,6 +35,8 @@ def _figure(run: ComparedRun) -> str:
         for name, cast in casts.items():
             if (layer := block_of(name).layer) is not None:
                 by_role.get(name.rpartition(".")[2], []).append((layer, step, cast))
+    # An empty line that is not clipped would break the figure's layout.
+    by_role = {role: seen for role, seen in by_role.items() if seen}
 
     def draw(figure: Figure) -> None:
         *shares, amax = figure.subplots(1, 4)
