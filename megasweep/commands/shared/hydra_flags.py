@@ -71,6 +71,9 @@ def show(request: Request, parser: argparse.ArgumentParser, args: argparse.Names
                 _show(app, name, parser, args)
         except SystemExit:  # Hydra has said that it does not know the package
             raise UsageError(f"--package {args.package} is unset, or is no key.") from None
+        except HydraException:
+            next(grids(loader, name, typed)[0].points())  # planning's error says what to use
+            raise
         text = hide(shown.getvalue(), typed_secrets(request.overrides, os.environ))
         print(without_secret_variables(text, variables(loader, name, lines)), end="")
 

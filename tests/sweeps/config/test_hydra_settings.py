@@ -54,6 +54,14 @@ def test_no_command_runs_here_what_was_meant_for_slurm(command, capsys, tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("shown", ["--cfg job", "--cfg hydra", "--info defaults"])
+@pytest.mark.parametrize("given", ["hydra/launcher=submitit_slurm", "sweep=mine"])
+def test_showing_a_config_that_was_meant_for_submitit_gives_the_same_advice(shown, given, capsys):
+    write(Path("conf/sweep/mine.yaml"), SUBMITIT)
+    assert main(["plan", "--config-dir", "conf", *shown.split(), given]) == 2
+    assert "Use: launcher=slurm" in capsys.readouterr().err
+
+
 def test_the_settings_that_are_advised_for_a_file_of_submitits_work():
     advice = refusal("sweep=mine", sweep__mine=SUBMITIT).splitlines()[0].partition("Use: ")[2]
     launcher = planned(*shlex.split(advice)).launcher
