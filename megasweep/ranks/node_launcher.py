@@ -42,14 +42,14 @@ def torchrun(world: int, nodes: int = 1) -> int:
 
     rendezvous = Rendezvous(world, nodes)
     # torchrun's store joins this one. By itself, it would listen on every network interface.
-    rendezvous.serve_store()
+    rendezvous.open_store()
     config = LaunchConfig(
         min_nodes=nodes,
         max_nodes=nodes,
         nproc_per_node=world // nodes,
         run_id="megasweep",
         rdzv_backend="static",
-        rdzv_endpoint=rendezvous.endpoint,
+        rdzv_endpoint=f"{rendezvous.host}:{rendezvous.port}",
         rdzv_configs={"rank": rendezvous.node},
         max_restarts=0,
         logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
@@ -59,9 +59,9 @@ def torchrun(world: int, nodes: int = 1) -> int:
     # torchrun would fill in $local_rank, and turn $$ into $.
     words = [word.replace("$", "$$") for word in (*script, "--rank-cpus", cpus, *sys.argv[1:])]
     logging.disable(logging.ERROR)  # the log reader would take torchrun's summary for the cause
-    code = 0
     try:
         elastic_launch(config, sys.executable)(*words)
+        rendezvous.leave_store()
     except ChildFailedError as error:
         # The failures include the ranks that torchrun then ended with SIGTERM, and those that only
         # lost contact. Their times are whole seconds, so within one, a crash is the likely cause.
@@ -69,12 +69,11 @@ def torchrun(world: int, nodes: int = 1) -> int:
             error.failures.items(),
             key=lambda f: (f[1].timestamp, f[1].exitcode > 0 or f[1].exitcode == -signal.SIGTERM),
         )
-        code = _report_failure(rank, failure.exitcode)
+        return _report_failure(rank, failure.exitcode)
     except SignalException as error:
         signal.signal(error.sigval, signal.SIG_DFL)
         signal.raise_signal(error.sigval)
-    rendezvous.leave(has_failed=bool(code))
-    return code
+    return 0
 
 
 def run_ranks(
@@ -107,10 +106,11 @@ def run_ranks(
     first = rendezvous.node * count
     own = [first] if one_per_node else range(first, first + count)
     ranks = {fork(functools.partial(start, rank)): rank for rank in own}
-    if with_store:
-        rendezvous.serve_store()  # here, as under torchrun, since any rank may be the last to end
+    if not with_store:
+        return _wait(ranks)
+    rendezvous.open_store()  # here, as under torchrun, since any rank may be the last to end
     code = _wait(ranks)
-    rendezvous.leave(has_failed=bool(code))
+    rendezvous.leave_store(has_failed=bool(code))
     return code
 
 
@@ -156,12 +156,25 @@ def _wait(ranks: dict[int, int]) -> int:
         pid, status = os.wait()
         rank = ranks.pop(pid, None)
         if rank is not None and (code := os.waitstatus_to_exitcode(status)):
-            for other in ranks:
-                os.kill(other, signal.SIGKILL)
-            for other in ranks:
-                os.waitpid(other, 0)
-            return _report_failure(rank, code)
+            # Of ranks that have ended together, a crash is the likely cause of the others' errors.
+            failures = {rank: code} | _end_all(ranks)
+            return _report_failure(*min(failures.items(), key=lambda failure: failure[1] >= 0))
     return 0
+
+
+def _end_all(ranks: dict[int, int]) -> dict[int, int]:
+    """Kill the ranks that still run, and return the exit codes of those that had ended."""
+    codes, killed = {}, []
+    for pid, rank in ranks.items():
+        has_ended, status = os.waitpid(pid, os.WNOHANG)
+        if has_ended:
+            codes[rank] = os.waitstatus_to_exitcode(status)
+        else:
+            os.kill(pid, signal.SIGKILL)
+            killed.append(pid)
+    for pid in killed:
+        os.waitpid(pid, 0)
+    return codes
 
 
 def _report_failure(rank: int, code: int) -> int:

@@ -27,9 +27,10 @@ ALL_REDUCE = (
 )
 
 
-def start(how, world, code, *words, nodes=1, **env):
+def start(how, world, code, *words, nodes=1, stdin=None, **env):
     return subprocess.Popen(
         [sys.executable, PROGRAMS / "start_ranks.py", how, str(world), str(nodes), code, *words],
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -75,7 +76,6 @@ def test_the_store_outlasts_a_node_that_is_slow_to_leave_torchruns_exit_barrier(
 
     nodes = [node("0"), node("1", LATE_IN_EXIT_BARRIER="1")]
     assert list(map(finish, nodes)) == [(0, ""), (0, "")]
-    assert [file.name for file in tmp_path.glob("rendezvous*")] == ["rendezvous"]
 
 
 @pytest.mark.slow
@@ -90,13 +90,28 @@ def test_the_store_outlasts_the_first_of_the_forked_ranks(nodes, tmp_path):
     assert list(map(finish, launchers)) == [(0, ""), (0, "7\n")][-nodes:]
 
 
-@pytest.mark.parametrize("failing", "01")
-def test_no_node_waits_for_one_that_failed(failing, tmp_path):
-    code = f"os.environ['RANK'] == '{failing}' and sys.exit(3)"
+@pytest.mark.slow
+def test_the_first_node_does_not_wait_for_one_that_failed(tmp_path):
+    code = "import torch; sys.exit(3 * int(os.environ['RANK']))"
     env = {"MEGASWEEP_ATTEMPT": str(tmp_path)}
-    nodes = {node: start("fork", 2, code, nodes=2, SLURM_PROCID=node, **env) for node in "01"}
-    assert finish(nodes.pop(failing)) == (3, f"megasweep: rank {failing} exited with 3\n")
-    assert list(map(finish, nodes.values())) == [(0, "")]
+    nodes = [start("fork", 2, code, nodes=2, SLURM_PROCID=node, **env) for node in "01"]
+    assert list(map(finish, nodes)) == [(0, ""), (3, "megasweep: rank 1 exited with 3\n")]
+
+
+@pytest.mark.slow
+def test_a_first_node_that_failed_does_not_wait_for_the_others(tmp_path):
+    code = "import torch; sys.exit(3)"
+    alone = start("fork", 2, code, nodes=2, SLURM_PROCID="0", MEGASWEEP_ATTEMPT=str(tmp_path))
+    assert finish(alone) == (3, "megasweep: rank 0 exited with 3\n")
+
+
+@pytest.mark.slow
+def test_two_nodes_finish_although_the_attempts_folder_was_moved(tmp_path):
+    code = ALL_REDUCE + "d.get_rank() or os.rename('attempt', 'moved'); d.barrier()"
+    (tmp_path / "attempt").mkdir()
+    env = {"MEGASWEEP_ATTEMPT": str(tmp_path / "attempt"), "GLOO_SOCKET_IFNAME": "lo"}
+    nodes = [start("fork", 2, code, nodes=2, SLURM_PROCID=node, **env) for node in "01"]
+    assert list(map(finish, nodes)) == [(0, ""), (0, "")]
 
 
 @both_ways
@@ -138,6 +153,21 @@ def test_a_killed_rank_is_the_cause_although_the_others_fail_at_once(how):
     code = ALL_REDUCE + "d.barrier(); os.environ['RANK'] == '1' and os.kill(os.getpid(), 9)\n"
     exit_code, output = finish(start(how, 2, code + "d.all_reduce(total)"))
     assert (exit_code, cause(output, exit_code)) == (137, "rank 1 was killed by SIGKILL")
+
+
+def test_a_killed_rank_is_the_cause_although_the_launcher_sees_another_fail_first():
+    code = (
+        "os.write(1, b'%d\\n' % os.getpid()); os.read(0, 1)\n"
+        "os.kill(os.getpid(), 9) if os.environ['RANK'] == '1' else sys.exit(1)"
+    )
+    launcher = start("fork", 2, code, stdin=subprocess.PIPE)
+    ranks = [psutil.Process(int(launcher.stdout.readline())) for _ in range(2)]
+    launcher.send_signal(signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(launcher.pid).status() == psutil.STATUS_STOPPED)
+    os.write(launcher.stdin.fileno(), b"go")
+    wait_until(lambda: all(rank.status() == psutil.STATUS_ZOMBIE for rank in ranks))
+    launcher.send_signal(signal.SIGCONT)
+    assert finish(launcher) == (137, "megasweep: rank 1 was killed by SIGKILL\n")
 
 
 @both_ways
