@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _MARKERS = "osD^vPX*"
 _THEMED = {"#000000": "ink", "#0072b2": "accent", MUTED: "muted", _GRID: "line"}
 _LONGEST_LABEL = 44
 _WIDTH_IN = 12.5
+_DRAWING = threading.Lock()  # matplotlib's settings are shared by all threads
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "megasweep",
@@ -63,7 +65,7 @@ def shortened(text: str, most: int = _LONGEST_LABEL) -> str:
 def drawn(height: float, draw: Callable[[Figure], None]) -> str:
     text = io.StringIO()
     # Without the user's matplotlibrc, whose colours the page could not theme.
-    with mpl.rc_context({**mpl.rcParamsDefault, **_STYLE}), warnings.catch_warnings():
+    with _DRAWING, mpl.rc_context({**mpl.rcParamsDefault, **_STYLE}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # it is the browser that draws the text
         figure = Figure(figsize=(_WIDTH_IN, height), layout="constrained")
         draw(figure)

@@ -1,6 +1,5 @@
 """Queue jobs for this machine, since submitit's local executor would start them all at once."""
 
-import multiprocessing
 import os
 import shutil
 import signal
@@ -11,15 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
-
-import submitit
-from submitit.core.utils import environment_variables
+from typing import NamedTuple, Protocol
 
 from megasweep.launchers.command.trainer_command import TrainerCommand
 from megasweep.launchers.local.devices import Devices
+from megasweep.launchers.local.supervisors import Forked, Supervisor, start_supervisor
 from megasweep.launchers.supervising.setup_errors import reason_to_cancel
-from megasweep.launchers.supervising.supervisor import STOP_SIGNALS, Task, supervise_locally
+from megasweep.launchers.supervising.supervisor import STOP_SIGNALS, Task
 from megasweep.sweeps.spec.records import Job, Run
 from megasweep.sweeps.spec.settings import Launcher
 from megasweep.sweeps.store.attempts import Attempt, Process, Record, Status, new_attempt, now
@@ -27,9 +24,6 @@ from megasweep.sweeps.store.folder import State, SweepFolder
 from megasweep.sweeps.store.states import start_failure
 
 _POLL_S = 0.05
-# The supervisor keeps the time limit. submitit's default would end every job after 2 minutes.
-_NO_TIME_LIMIT_MIN = 10**7
-_ENVIRONMENT = threading.Lock()  # a launch changes it for a moment, and threads share it
 
 
 class Observer(Protocol):
@@ -39,23 +33,10 @@ class Observer(Protocol):
     def tick(self) -> None: ...
 
 
-class _Forked:
-    """A forked supervisor, for timed runs, which take less time than submitit needs to start."""
-
-    def __init__(self, *arguments: Any) -> None:
-        context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=supervise_locally, args=arguments)
-        self._process.start()
-        self.job_id = str(self._process.pid)
-
-    def done(self) -> bool:
-        return not self._process.is_alive()
-
-
 class _Active(NamedTuple):
     job: Job
     attempt: Attempt
-    handle: submitit.Job[None] | _Forked
+    handle: Supervisor
 
 
 @dataclass(kw_only=True)
@@ -119,13 +100,10 @@ class LocalQueue:
         attempt = new_attempt(self.folder.home(job))
         env = self.commands.env(job) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         task = Task.of(job, self.settings, self.commands.command(job), env)
-        # Without a safe path, submitit's processes would import from the user's folder.
-        inherited = {name: self.secrets[name] for name in job.secret_env} | {"PYTHONSAFEPATH": "1"}
-        with _ENVIRONMENT, environment_variables(**inherited), _children_ignore_ctrl_c():
-            arguments = task, attempt, Process.current(), self.settings.timeout_min
-            forks = job.is_timed and _can_fork()
-            handle = _Forked(*arguments) if forks else _submit(submitit_folder, *arguments)
-            self._active.append(_Active(job, attempt, handle))
+        secrets = {name: self.secrets[name] for name in job.secret_env}
+        arguments = task, attempt, Process.current(), self.settings.timeout_min
+        handle = start_supervisor(arguments, secrets, submitit_folder, may_fork=job.is_timed)
+        self._active.append(_Active(job, attempt, handle))
         self.observer.started(job, attempt)
 
     def _collect(self) -> bool:
@@ -136,7 +114,7 @@ class LocalQueue:
             job, attempt, handle = active
             self.devices.take_back(job)
             if not attempt.read().status.has_ended:
-                output = "the terminal" if isinstance(handle, _Forked) else handle.paths.stdout
+                output = "the terminal" if isinstance(handle, Forked) else handle.paths.stdout
                 cause = f"its supervisor did not start; see {output}"
                 attempt.write(Record(status=Status.FAILED, cause=cause, ended_at=now()))
             self._ended.append((job, State(attempt, attempt.read())))
@@ -178,17 +156,6 @@ class LocalQueue:
         self._collect()
 
 
-def _can_fork() -> bool:
-    """Another thread, as in a notebook, may hold a lock that the child would wait on for ever."""
-    return threading.active_count() == 1 and not multiprocessing.current_process().daemon
-
-
-def _submit(folder: Path, *arguments: Any) -> submitit.Job[None]:
-    executor = submitit.LocalExecutor(folder)
-    executor.update_parameters(timeout_min=_NO_TIME_LIMIT_MIN, stderr_to_stdout=True)
-    return executor.submit(supervise_locally, *arguments)
-
-
 def _fail_with_start(folder: SweepFolder, run: Run, start: State) -> State:
     attempt = new_attempt(folder.home(run))
     cause = start_failure(start.record)
@@ -209,13 +176,3 @@ def _stop_requests() -> Iterator[list[int]]:
                 before = signal.signal(number, lambda received, _: requests.append(received))
                 restore.callback(signal.signal, number, before)
         yield requests
-
-
-@contextmanager
-def _children_ignore_ctrl_c() -> Iterator[None]:
-    """On Ctrl-C, submitit's controller would print a traceback and kill the supervisor."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP))
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

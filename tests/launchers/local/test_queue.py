@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import sys
 from unittest.mock import Mock
 
@@ -162,7 +163,7 @@ def test_the_time_limit_ends_the_job_and_its_children():
     code = (
         "import subprocess as s; p = s.Popen(['sleep', '600']); print(p.pid, flush=True); p.wait()"
     )
-    (state,) = run(["launcher.timeout_min=0.03"], code)
+    (state,) = run(["launcher.timeout_min=0.1"], code)
     child = int(state.log.read_text())
     assert state.status == "timeout"
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
@@ -172,6 +173,14 @@ def test_the_time_limit_ends_the_job_and_its_children():
 def test_a_killed_supervisor_does_not_stall_the_queue():
     (state,) = run([], "import os; os.kill(os.getppid(), 9)")
     assert state.status == "truncated"
+
+
+@pytest.mark.slow
+def test_a_launch_never_changes_the_variables_that_other_threads_read(monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "putenv", changed := Mock(wraps=os.putenv))
+        (state,) = run(["+env.MY_KEY=open sesame"], f"import os; os.environ['MY_KEY']; {FINISH}")
+    assert (state.status, changed.call_args_list) == ("completed", [])
 
 
 @pytest.mark.slow
