@@ -32,7 +32,8 @@ def test_a_killed_search_for_loss_carries_on_and_its_jobs_prune_themselves():
     command += ["data.path=text", "model.vocab_size=256", "model.seq_length=16", "tune.parallel=1"]
     command += ["train.micro_batch_size=16", "train.train_iters=32", "tune.max_runs=3"]
     with subprocess.Popen([*MEGASWEEP, *command]) as first:
-        poll(lambda: Path("o/sweep.json").exists() and len(statuses("o")) == 3 and queue())
+        poll(lambda: Path("o/sweep.json").exists() and len(statuses("o")) == 3)
+        poll(lambda: statuses("o")[-1]["slurm_job"])
         first.kill()
     wait_for_jobs()
     assert statuses("o")[-1]["status"] == "pruned"
