@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from megasweep.launchers.command.wheel import provide_wheel
 from tests.forking import TIMEOUT_S, run_forked
@@ -55,10 +56,17 @@ def ask(program, question, env):
         input=json.dumps(question),
         capture_output=True,
         text=True,
-        env=env,
+        # Unbuffered, Python loses the rest of a long write that closing torch's store interrupts.
+        env={**env, "PYTHONUNBUFFERED": ""},
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def real_text():
+    """Make the dataset `text`, in bytes, from Python's own manual."""
+    files = [write(Path("manual", f"{name}.txt"), text) for name, text in topics.items()]
+    megasweep("data", "--tokenizer", "bytes", *files, "-o", "text")
 
 
 def losses(results):

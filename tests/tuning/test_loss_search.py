@@ -16,7 +16,7 @@ from megasweep.tuning.loss.space import loss_space_of
 from megasweep.tuning.loss.summary import exit_code, summary_of
 from megasweep.tuning.loss.text import print_summary
 from megasweep.tuning.loss.tuner import LossTuner
-from tests.helpers import ROOT, iteration_line, megasweep, write
+from tests.helpers import iteration_line, megasweep, real_text, write
 
 JOB = ["hardware=cpu", "parity=false", "validate=false", "out=o"]
 RATE = "train.lr=tag(log,interval(1e-4,1e-1))"
@@ -221,7 +221,7 @@ def test_run_names_the_command_for_an_interval_and_tune_names_its_extra(capsys, 
 
 @pytest.mark.training
 def test_a_real_search_prunes_what_is_behind_and_ends_in_its_report():
-    megasweep("data", "--tokenizer", "bytes", *sorted(ROOT.glob("docs/*.md")), "-o", "text")
+    real_text()
     job = ["data.path=text", "model.vocab_size=256", "model.seq_length=16", "tune.max_runs=4"]
     job += ["train.micro_batch_size=16", "train.train_iters=32"]
     wide = "train.lr=tag(log,interval(1e-5,3))"

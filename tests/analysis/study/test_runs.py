@@ -10,7 +10,7 @@ from megasweep.sweeps.planning.plan import plan
 from tests.analysis.study.ladders import studied
 from tests.analysis.texts import DONE
 from tests.analysis.verdicts.logs import TP2, curve, log
-from tests.helpers import ROOT, megasweep
+from tests.helpers import megasweep, real_text
 
 SHAPE = {
     "ffn_hidden_size": 256,
@@ -118,7 +118,7 @@ def test_a_sweep_over_layouts_has_no_study():
 
 @pytest.mark.training
 def test_a_real_ladder_trains_on_text_and_ends_in_its_report():
-    megasweep("data", "--tokenizer", "bytes", *sorted(ROOT.glob("docs/*.md")), "-o", "text")
+    real_text()
     ladder = ["sweep=ladder_tiny", "data.path=text", "train.global_batch_size=16"]
     ladder += ["train.lr=1.5e-2,3", "validate=false", "out=ladder"]
     printed = megasweep("run", *ladder, expect=1).stdout

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import ON_SLURM, poll, queue, wait_for_jobs
-from tests.helpers import MEGASWEEP, ROOT, megasweep, statuses
+from tests.helpers import MEGASWEEP, megasweep, real_text, statuses
 
 TUNE = ["tune", *ON_SLURM, "gpus=2", "parity=false", "tune.steps=6", "out=o"]
 
@@ -27,7 +27,7 @@ def test_a_killed_search_finds_its_runs_in_the_queue(tmp_path):
 
 @pytest.mark.training
 def test_a_killed_search_for_loss_carries_on_and_its_jobs_prune_themselves():
-    megasweep("data", "--tokenizer", "bytes", *sorted(ROOT.glob("docs/*.md")), "-o", "text")
+    real_text()
     command = ["tune", *ON_SLURM, "parity=false", "out=o", "train.lr=tag(log,interval(1e-5,3))"]
     command += ["data.path=text", "model.vocab_size=256", "model.seq_length=16", "tune.parallel=1"]
     command += ["train.micro_batch_size=16", "train.train_iters=32", "tune.max_runs=3"]

@@ -10,7 +10,7 @@ import pytest
 from megasweep import load
 from megasweep.launchers.supervising.pruning import Entrant, how_far_behind, publish, rungs_of
 from megasweep.sweeps.planning.plan import plan
-from tests.helpers import ROOT, megasweep, statuses
+from tests.helpers import megasweep, real_text, statuses
 
 OWN = Entrant(name="own", task="task", training="own", samples=1000, lr=1e-3, batch=10)
 
@@ -98,7 +98,7 @@ def test_a_run_is_judged_at_logged_steps_after_its_warm_up(overrides, rungs):
 
 @pytest.mark.training
 def test_a_pruned_run_is_no_result_and_goes_on_as_if_it_had_never_stopped():
-    megasweep("data", "--tokenizer", "bytes", *sorted(ROOT.glob("docs/*.md")), "-o", "text")
+    real_text()
     job = ["hardware=cpu", "data.path=text", "model.vocab_size=256", "model.seq_length=16"]
     job += ["gpus=2", "parallel.pp=2", "train.micro_batch_size=8", "train.train_iters=24"]
     job += ["train.hidden_dropout=0.1", "validate=false", "parity=false"]
@@ -123,5 +123,9 @@ def test_a_pruned_run_is_no_result_and_goes_on_as_if_it_had_never_stopped():
     assert re.search(r"iteration +(\d+)/", again)[1] == "7"
     megasweep("run", *job, "train.lr=1e-4", "out=whole")
     steps = load("o").steps
-    continued = steps[steps.run_id == runs.run_id[1e-4]]
-    assert list(continued.loss) == pytest.approx(list(load("whole").steps.loss), abs=1e-9)
+    continued = steps[steps.run_id == runs.run_id[1e-4]].set_index("iteration").loss.to_dict()
+    whole = load("whole").steps.set_index("iteration").loss.to_dict()
+    # After a resume, Megatron prints the second step as a mean with the first. Undoing that from
+    # seven digits leaves three roundings of 5e-7, and the other run has one.
+    assert continued.pop(8) == pytest.approx(whole.pop(8), abs=2e-6)
+    assert continued == whole
