@@ -57,7 +57,7 @@ def ask(program, question, env):
         capture_output=True,
         text=True,
         # Unbuffered, Python loses the rest of a long write that closing torch's store interrupts.
-        env={**env, "PYTHONUNBUFFERED": ""},
+        env={**(env or os.environ), "PYTHONUNBUFFERED": ""},
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
