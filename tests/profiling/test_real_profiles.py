@@ -58,9 +58,7 @@ def test_replicas_communicate_and_stages_wait(out):
     assert (rows.compute_ms > 0).all()
     assert (replicas.communication_ms > 0).all()
     assert (replicas.bubble_ms == 0).all()
-    assert (stages.bubble_ms > 0).all()
-    # Over both stages, since one pause of the machine can outweigh the slower stage's short wait.
-    assert stages.bubble_ms.sum() > stages.communication_ms.sum()
+    assert (stages.bubble_ms > stages.communication_ms).all()
 
 
 def test_the_winner_is_profiled_and_its_results_stay(out):
