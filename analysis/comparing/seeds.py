@@ -21,7 +21,7 @@ class Noise:
     @classmethod
     def pooled(cls, repeats: Iterable[Sequence[float]]) -> Self | None:
         """Pool the spread over the repeats of several settings. Without repeats there is none."""
-        logs = list(map(np.log, repeats))
+        logs = [np.log(own) for own in repeats if len(own) > 1]
         freedom = sum(len(own) - 1 for own in logs)
         squares = sum(len(own) * float(own.var()) for own in logs)
         return cls(math.sqrt(squares / freedom), freedom) if freedom else None
