@@ -38,6 +38,12 @@ def start(how, world, code, *words, nodes=1, stdin=None, **env):
     )
 
 
+def start_node(node, how, world, code, *words, **env):
+    """Start one of two nodes, which meet in the working folder."""
+    shared = {"MEGASWEEP_ATTEMPT": str(Path.cwd()), "GLOO_SOCKET_IFNAME": "lo"}
+    return start(how, world, code, *words, nodes=2, SLURM_PROCID=node, **shared | env)
+
+
 def finish(launcher):
     output = launcher.communicate(timeout=120)[0]
     return launcher.returncode, output
@@ -61,20 +67,16 @@ def test_ranks_meet_on_loopback_only(how):
 
 @pytest.mark.slow
 @both_ways
-def test_two_nodes_meet_through_the_attempts_folder(how, tmp_path):
+def test_two_nodes_meet_through_the_attempts_folder(how):
     code = ALL_REDUCE + "print(total.item(), os.environ['RANK']); d.barrier()"
-    env = {"MEGASWEEP_ATTEMPT": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
-    nodes = [start(how, 2, code, nodes=2, SLURM_PROCID=node, **env) for node in "10"]
+    nodes = [start_node(node, how, 2, code) for node in "10"]
     assert list(map(finish, nodes)) == [(0, "2.0 1\n"), (0, "2.0 0\n")]
 
 
 @pytest.mark.slow
-def test_the_store_outlasts_a_node_that_is_slow_to_leave_torchruns_exit_barrier(tmp_path):
-    def node(number, **env):
-        env |= {"MEGASWEEP_ATTEMPT": str(tmp_path), "SLURM_PROCID": number}
-        return start("torchrun", 2, "pass", nodes=2, **env)
-
-    nodes = [node("0"), node("1", LATE_IN_EXIT_BARRIER="1")]
+def test_the_store_outlasts_a_node_that_is_slow_to_leave_torchruns_exit_barrier():
+    job = "torchrun", 2, "pass"
+    nodes = [start_node("0", *job), start_node("1", *job, LATE_IN_EXIT_BARRIER="1")]
     assert list(map(finish, nodes)) == [(0, ""), (0, "")]
 
 
@@ -91,31 +93,28 @@ def test_the_store_outlasts_the_first_of_the_forked_ranks(nodes, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_first_node_does_not_wait_for_one_that_failed(tmp_path):
+def test_the_first_node_does_not_wait_for_one_that_failed():
     code = "import torch; sys.exit(3 * int(os.environ['RANK']))"
-    env = {"MEGASWEEP_ATTEMPT": str(tmp_path)}
-    nodes = [start("fork", 2, code, nodes=2, SLURM_PROCID=node, **env) for node in "01"]
+    nodes = [start_node(node, "fork", 2, code) for node in "01"]
     assert list(map(finish, nodes)) == [(0, ""), (3, "megasweep: rank 1 exited with 3\n")]
 
 
 @pytest.mark.slow
-def test_a_first_node_that_failed_does_not_wait_for_the_others(tmp_path):
-    code = "import torch; sys.exit(3)"
-    alone = start("fork", 2, code, nodes=2, SLURM_PROCID="0", MEGASWEEP_ATTEMPT=str(tmp_path))
+def test_a_first_node_that_failed_does_not_wait_for_the_others():
+    alone = start_node("0", "fork", 2, "import torch; sys.exit(3)")
     assert finish(alone) == (3, "megasweep: rank 0 exited with 3\n")
 
 
 @pytest.mark.slow
 def test_two_nodes_finish_although_the_attempts_folder_was_moved(tmp_path):
     code = ALL_REDUCE + "d.get_rank() or os.rename('attempt', 'moved'); d.barrier()"
-    (tmp_path / "attempt").mkdir()
-    env = {"MEGASWEEP_ATTEMPT": str(tmp_path / "attempt"), "GLOO_SOCKET_IFNAME": "lo"}
-    nodes = [start("fork", 2, code, nodes=2, SLURM_PROCID=node, **env) for node in "01"]
+    (attempt := tmp_path / "attempt").mkdir()
+    nodes = [start_node(node, "fork", 2, code, MEGASWEEP_ATTEMPT=str(attempt)) for node in "01"]
     assert list(map(finish, nodes)) == [(0, ""), (0, "")]
 
 
 @both_ways
-def test_each_rank_has_its_variables_its_cpus_and_the_arguments_unchanged(how, tmp_path):
+def test_each_rank_has_its_variables_its_cpus_and_the_arguments_unchanged(how):
     code = (
         f"import json; variables = [int(os.environ[name]) for name in {VARIABLES}]\n"
         "own = [*variables, [*os.sched_getaffinity(0)], sys.argv[5:]]\n"
@@ -123,8 +122,8 @@ def test_each_rank_has_its_variables_its_cpus_and_the_arguments_unchanged(how, t
     )
     words = ["--", "$$ ${local_rank} $HOME", ""]
     near = [[max(os.sched_getaffinity(0))], [min(os.sched_getaffinity(0))]]
-    env = {"MEGASWEEP_ATTEMPT": str(tmp_path), "CPUS_NEAR_GPUS": json.dumps(near)}
-    nodes = [start(how, 4, code, *words, nodes=2, SLURM_PROCID=node, **env) for node in "01"]
+    env = {"CPUS_NEAR_GPUS": json.dumps(near)}
+    nodes = [start_node(node, how, 4, code, *words, **env) for node in "01"]
     for node, (exit_code, output) in enumerate(map(finish, nodes)):
         assert exit_code == 0, output
         assert sorted(map(json.loads, output.splitlines())) == [
